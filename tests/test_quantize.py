@@ -20,6 +20,13 @@ def assert_quantized(q, x, scales, dtype):
     assert ((widen(q) == below) | (widen(q) == above)).all()
 
 
+def block_peaks(x, block):
+    peaks = abs(widen(x))
+    for axis, size in zip((-2, -1), block, strict=True):
+        peaks = np.maximum.reduceat(peaks, np.arange(0, x.shape[axis], size or x.shape[axis]), axis)
+    return peaks
+
+
 def per_element(scale, shape, block):
     rows, columns = (np.arange(n) // (size or n) for n, size in zip(shape[-2:], block, strict=True))
     return scale[..., rows[:, None], columns]
@@ -44,20 +51,26 @@ def test_each_block_gets_its_own_scale(backend, inputs, source, dtype, block, la
         x[..., :128, :128] = x[..., 130, :] = 0
         q, scale = backend.quantize(x, dtype, block=block)
         assert (scale.shape, scale.dtype) == ((*shape[:-2], *scale_shape(shape, block)), "f")
-        peaks = abs(widen(x))
-        for axis, size in zip((-2, -1), block, strict=True):
-            peaks = np.maximum.reduceat(peaks, np.arange(0, shape[axis], size or shape[axis]), axis)
+        peaks = block_peaks(x, block)
         np.testing.assert_allclose(scale, np.where(peaks, peaks / largest(dtype), 1), rtol=3e-7)
         assert_quantized(q, x, per_element(scale, shape, block), dtype)
 
 
 def test_long_rows_of_any_magnitude(backend, inputs):
-    """Longer than a team holds in registers, and past where one reciprocal serves."""
+    """Longer than a team holds in registers, and past where a plain reciprocal serves."""
     sizes = 2.0 ** np.array([[-115], [-58], [0], [64], [120]])
-    x = narrow(widen(inputs.values((5, 40_000), "bf16")) * sizes, "bf16")
+    x = narrow(widen(inputs.values((5, 70_000), "bf16")) * sizes, "bf16")
     q, scale = backend.quantize(x, "int8", block=(1, None))
     np.testing.assert_allclose(scale[:, 0], abs(widen(x)).max(axis=1) / 127, rtol=3e-7)
     assert_quantized(q, x, scale, "int8")
+
+
+@pytest.mark.parametrize("block", [(1, None), (1, 128), (128, 128)], ids=str)
+def test_a_large_batch_where_each_thread_takes_more(backend, inputs, block):
+    x = inputs.values((3, 130, 5504), "bf16")
+    q, scale = backend.quantize(x, "e4m3", block=block)
+    np.testing.assert_allclose(scale, block_peaks(x, block) / 448, rtol=3e-7)
+    assert_quantized(q, x, per_element(scale, x.shape, block), "e4m3")
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -93,6 +106,20 @@ def test_a_given_scale_is_used_as_it_is(backend, scale):
     q, returned = backend.quantize(x, "int8", scale=scale)
     assert q.tolist() == [[0, 2, 2, -2], [127, -128, 127, 0]]
     assert np.array_equal(returned, scale)
+
+
+@pytest.mark.parametrize("scale", [3.0, -7.0, 3 * 2.0**-140, 7 * 2.0**118], ids=repr)
+def test_ties_go_to_even_with_a_scale_of_any_size(backend, scale):
+    quotients = np.arange(-127.5, 128, 1).reshape(2, 128)
+    q, _ = backend.quantize((quotients * scale).astype("f"), "int8", scale=np.float32([scale]))
+    np.testing.assert_array_equal(q, np.rint(quotients).clip(max=127))
+
+
+@pytest.mark.parametrize("scale", [0.5, 2.0**-140, 2.0**100], ids=repr)
+def test_a_given_scale_saturates_infinity_and_keeps_nan(backend, scale):
+    x = np.tile(np.float32([np.inf, -3e38, np.nan, 0]), (2, 8))
+    q, _ = backend.quantize(x, "e4m3", scale=np.float32([scale]))
+    np.testing.assert_array_equal(widen(q), np.tile([448, -448, np.nan, 0], (2, 8)))
 
 
 def test_given_block_scales(backend, inputs):

@@ -1,6 +1,6 @@
 // All of the formula that follows the product, for finish and decode.
-// Needs the types Value and Real, to compute in; Out; one type for each term, or Absent; and the
-// constants EPILOGUE, HOST_FACTOR and HOST_SCALE_OUT.
+// Needs the types Value and Real, to compute in; Out; one type for each term, or Absent; their
+// Runs; and the constants EPILOGUE, HOST_FACTOR and HOST_SCALE_OUT.
 #pragma once
 
 #include "memory.cuh"
@@ -38,8 +38,8 @@ __device__ T host_number(complex128 number) {
   if constexpr (!is_complex<T>) return T(number.re);
 }
 
-template <int N, class T>
-__device__ Packed<T, N> read_term(const Matrix<T>& term, const Run& run) {
+template <int N, class T, int RUNS>
+__device__ Packed<T, N> read_term(const Matrix<T, RUNS>& term, const Run& run) {
   if constexpr (present<T>) return term.template read<N>(run);
   return {};
 }
@@ -54,13 +54,13 @@ __device__ void combine(Values<N>& values, const Packed<T, N>& term, Operation o
 }
 
 struct Formula {
-  Matrix<ScaleA> scale_a;
-  Matrix<ScaleB> scale_b;
-  Matrix<DqScale> dq_scale;
-  Matrix<Addend> addend;
-  Matrix<Bias> bias;
-  Matrix<ScaleOut> scale_out;
-  Matrix<Out> out;
+  Matrix<ScaleA, ScaleARuns> scale_a;
+  Matrix<ScaleB, ScaleBRuns> scale_b;
+  Matrix<DqScale, DqScaleRuns> dq_scale;
+  Matrix<Addend, AddendRuns> addend;
+  Matrix<Bias, BiasRuns> bias;
+  Matrix<ScaleOut, ScaleOutRuns> scale_out;
+  Matrix<Out, OutRuns> out;
   int64 width;  // of out; a gate's second half starts there
 
   // Writes one run of out. product(run, half) gives the product's values for it.
@@ -77,13 +77,9 @@ struct Formula {
       for (int i = 0; i < N; ++i) values.at[i] = values.at[i] * gates.at[i];
     }
     combine<Real>(values, read_term<N>(scale_out, run), [](Value x, Real y) { return x / y; });
-    Packed<Out, N> result{};
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if constexpr (HOST_SCALE_OUT) values.at[i] = values.at[i] / Real(numbers.scale_out);
-      result.set(i, convert<Out>(values.at[i]));
-    }
-    out.write(run, result);
+    out.write(run, converted<Out, N>([&](int i) {
+                return HOST_SCALE_OUT ? values.at[i] / Real(numbers.scale_out) : values.at[i];
+              }));
   }
 
  private:

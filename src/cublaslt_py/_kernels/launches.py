@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 from .. import _native, _runtime
@@ -16,7 +19,8 @@ from .._planning.strided import VECTOR_BYTES, Shape, Slot, Strided, ceil_div
 from . import compiler
 
 _THREADS = 256
-_HELD_RUNS = 2  # that a thread of quantize keeps in registers
+_HELD_RUNS = 4  # that a thread of quantize keeps in registers
+_SMALL_ARRAY = 1 << 21  # elements; up to here, more threads with less work each finish sooner
 _MAX_GRID = 65535  # in y and z; kernels loop over the rest
 
 
@@ -26,6 +30,28 @@ class DecodeSettings(NamedTuple):
     warps: int
     stages: int  # of loads that each warp makes at once
     prefetch_bytes: int  # of each weight row
+
+
+class Runs(IntEnum):
+    """How the elements that a thread takes from a row lie in memory. Mirrors memory.cuh."""
+
+    unknown = 0
+    repeated = 1
+    consecutive = 2
+    whole_and_aligned = 3
+
+
+def _runs(array: Strided, width: int, aligned_starts: bool = True) -> Runs:
+    """For runs of `width` columns, which start at its multiples if `aligned_starts`."""
+    step = array.strides[-1]
+    if step != 1:
+        return Runs.unknown if step else Runs.repeated
+    needed = min(ceil_div(width * array.dtype.bits, 8), VECTOR_BYTES)
+    wide = aligned_starts and array.columns % width == 0 and array.row_alignment >= needed
+    return Runs.whole_and_aligned if wide else Runs.consecutive
+
+
+RunsOf = Callable[[Strided], Runs]
 
 
 @dataclass
@@ -54,8 +80,9 @@ class Launch:
     def add_shape(self, array: Strided) -> None:
         self.words += [math.prod(array.batch), array.rows, array.columns, *(array.batch or (1,))]
 
-    def add_matrix(self, type_name: str, array: Strided | None) -> None:
+    def add_matrix(self, type_name: str, array: Strided | None, runs: RunsOf | None = None) -> None:
         self.parameters[type_name] = array.dtype.name if array else "Absent"
+        self.parameters[f"{type_name}Runs"] = int(runs(array) if array and runs else Runs.unknown)
         strides = ((0,) * (self.rank + 2) + (array.strides if array else ()))[-self.rank - 2 :]
         self.pointers.append((len(self.words), array.slot if array else Slot.none))
         self.words += [array.offset if array else 0, *strides[-2:], *strides[:-2]]
@@ -65,10 +92,10 @@ class Launch:
         for axis, size in zip(("ROW", "COLUMN"), scale.block if scale else (1, 1), strict=True):
             self.parameters[f"{prefix}{axis}_SHIFT"] = size.bit_length() - 1
 
-    def add_formula(self, terms: Terms, out: Strided) -> None:
+    def add_formula(self, terms: Terms, out: Strided, runs: RunsOf | None = None) -> None:
         for name in ("scale_a", "scale_b", "dq_scale", "addend", "bias", "scale_out"):
-            self.add_matrix(name.title().replace("_", ""), getattr(terms, name))
-        self.add_matrix("Out", out)
+            self.add_matrix(name.title().replace("_", ""), getattr(terms, name), runs)
+        self.add_matrix("Out", out, runs)
         self.words.append(out.columns)
         self.parameters |= {
             "EPILOGUE": EPILOGUES.index(terms.epilogue),
@@ -115,7 +142,8 @@ def _start(name: str, array: Strided) -> Launch:
 
 def _pack(step: Pack) -> Launch:
     source, out, scale = step.source, step.out, step.scale
-    if out.strides[-2] == 1 and out.strides[-1] > 1:
+    flipped = out.strides[-2] == 1 and out.strides[-1] > 1
+    if flipped:
         source, out, scale = source.transposed(), out.transposed(), scale and scale.transposed()
     transposed = source.strides[-2] == 1 and abs(source.strides[-1]) > 1
     width, height = VECTOR_BYTES // out.dtype.itemsize, 2
@@ -123,9 +151,11 @@ def _pack(step: Pack) -> Launch:
         width, height = min(width, 8), min(VECTOR_BYTES // source.dtype.itemsize, 8)
     launch = _start("pack", out)
     launch.words += [source.rows, source.columns]
-    launch.add_matrix("Source", source)
+    # Runs down the rows are left unknown, or another M could need another kernel.
+    runs = None if flipped else partial(_runs, width=width)
+    launch.add_matrix("Source", source, None if transposed else runs)
     launch.add_scale("Scale", "", scale)
-    launch.add_matrix("Out", out)
+    launch.add_matrix("Out", out, runs)
     launch.compute_for(source.dtype, out.dtype)
     launch.parameters |= {
         "WIDTH": width,
@@ -146,13 +176,16 @@ def _finish(step: Finish) -> Launch:
     )
     width = min(VECTOR_BYTES // out.dtype.itemsize, 8)
     launch = _start("finish", out)
-    launch.add_matrix("Product", product)
+    aligned = _runs(out, width) is Runs.whole_and_aligned
+    runs = partial(_runs, width=width, aligned_starts=aligned)
+    launch.add_matrix("Product", product, runs)
     launch.words.append(int(constant))
-    launch.add_formula(step.terms, out)
+    launch.add_formula(step.terms, out, runs)
     launch.compute_for(product and product.dtype, out.dtype)
-    launch.parameters["WIDTH"] = width
-    shifted = out.row_alignment < width * out.dtype.itemsize
-    launch.cover(out.batch, out.rows, ceil_div(out.columns, width) + shifted)
+    height = 1 if aligned else 2  # narrow loads keep memory busy only in greater numbers
+    launch.parameters |= {"WIDTH": width, "HEIGHT": height}
+    shifted = runs(out) is Runs.consecutive
+    launch.cover(out.batch, ceil_div(out.rows, height), ceil_div(out.columns, width) + shifted)
     return launch
 
 
@@ -165,17 +198,18 @@ def _quantize(step: Quantize) -> Launch:
         width = 1
     launch = _start("quantize", step.scale)
     launch.words += [source.rows, source.columns, rows, columns, int(step.largest or 0)]
-    launch.add_matrix("Source", source)
+    runs_of = partial(_runs, width=width)
+    launch.add_matrix("Source", source, runs_of)
     launch.add_matrix("Scale", step.scale)
-    launch.add_matrix("Out", step.out)
+    launch.add_matrix("Out", step.out, runs_of)
     launch.parameters |= {"WIDTH": width, "HELD": _HELD_RUNS}
     runs = ceil_div(columns, width)
-    team = min(_power_of_two(ceil_div(rows * runs, _HELD_RUNS)), 1024)
+    runs_each = _HELD_RUNS if source.size > _SMALL_ARRAY else _HELD_RUNS // 2
+    team = min(_power_of_two(ceil_div(rows * runs, runs_each)), 1024)
     across = min(_power_of_two(runs), team)
     teams = 1 if team > 32 else min(_THREADS // team, 64)
     launch.block = (across, team // across, teams)
-    blocks = step.scale.rows * step.scale.columns
-    launch.grid = (ceil_div(blocks, teams), 1, min(math.prod(source.batch), _MAX_GRID))
+    launch.grid = (ceil_div(step.scale.size, teams), 1, 1)
     return launch
 
 

@@ -39,6 +39,17 @@ template <> struct Access<8> { using Type = uint2; };
 template <> struct Access<16> { using Type = uint4; };
 // clang-format on
 
+template <class Chunk>
+__device__ void store_whole(Chunk* to, Chunk chunk) {
+  *to = chunk;
+}
+
+// NVRTC 13.0 often splits the plain assignment in four.
+__device__ inline void store_whole(uint4* to, uint4 chunk) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(chunk.x), "r"(chunk.y),
+               "r"(chunk.z), "r"(chunk.w));
+}
+
 template <class T>
 constexpr int bits_of = same<T, float4_e2m1fn> ? 4 : 8 * sizeof(T);
 
@@ -86,7 +97,7 @@ struct Packed {
     for (int i = 0; i < BYTES / ALIGNMENT; ++i) {
       Chunk chunk;
       memcpy(&chunk, words + i * ALIGNMENT / 4, ALIGNMENT);
-      static_cast<Chunk*>(to)[i] = chunk;
+      store_whole(static_cast<Chunk*>(to) + i, chunk);
     }
   }
 
@@ -94,18 +105,39 @@ struct Packed {
   using Chunk = typename Access<ALIGNMENT>::Type;
 };
 
+// Element i is value_at(i), converted. The hardware narrows two floats at once.
+template <class T, int N, class ValueAt>
+__device__ Packed<T, N> converted(ValueAt value_at) {
+  constexpr bool in_pairs =
+      N > 1 && (is_half<T> || is_float8<T>) && !same<T, decltype(value_at(0))>;
+  Packed<T, N> result{};
+#pragma unroll
+  for (int i = 0; i < N; i += in_pairs ? 2 : 1) {
+    if constexpr (in_pairs) {
+      const float low = convert<float>(value_at(i)), high = convert<float>(value_at(i + 1));
+      if constexpr (is_half<T>) result.words[i / 2] = pair_of<T>(low, high);
+      if constexpr (is_float8<T>) {
+        result.words[i / 4] |= uint32{float8_pair<same<T, float8_e4m3fn>>(low, high)} << i % 4 * 8;
+      }
+    } else {
+      result.set(i, convert<T>(value_at(i)));
+    }
+  }
+  return result;
+}
+
 // Consecutive elements of a row from `column` on, of which those in [first, last) exist.
 struct Run {
   Batch batch;
   int64 row, column;
   int first, last;
+
+  __device__ bool has(int i) const { return i >= first && i < last; }
 };
 
-template <int N>
-__device__ Run run_of(Batch batch, int64 row, int64 column, int64 columns) {
-  return {batch, row, column, column < 0 ? int(-column) : 0,
-          int(max(0LL, min(columns - column, int64{N})))};
-}
+// What is known of all of an array's runs at compile time. A branch between two ways to read would
+// wait for each load before the next could start. Mirrors launches.py.
+enum Runs { unknown, repeated, consecutive, whole_and_aligned };
 
 // Keeps the compiler from working out a rare path's addresses ahead, which costs registers.
 __device__ inline int64 opaque(int64 value) {
@@ -113,14 +145,23 @@ __device__ inline int64 opaque(int64 value) {
   return value;
 }
 
-template <class T>
+template <class T, int RUNS = unknown>
 struct Matrix {
   T* data;
   int64 row_stride, column_stride;
   int64 batch_strides[RANK];
 
+  __device__ int64 step() const { return RUNS == unknown ? column_stride : RUNS != repeated; }
+
+  template <int N>
+  __device__ static Run run(Batch batch, int64 row, int64 column, int64 columns) {
+    if (RUNS == whole_and_aligned) return {batch, row, column, 0, column < columns ? N : 0};
+    return {batch, row, column, column < 0 ? int(-column) : 0,
+            int(max(0LL, min(columns - column, int64{N})))};
+  }
+
   __device__ int64 index(const Batch& batch, int64 row, int64 column) const {
-    int64 sum = row * row_stride + column * column_stride;
+    int64 sum = row * row_stride + column * step();
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) sum += batch.index[axis] * batch_strides[axis];
     return sum;
@@ -148,18 +189,18 @@ struct Matrix {
     const int64 start = index(run.batch, run.row, run.column);
     const T* address = data + (bits_of<T> == 4 ? start >> 1 : start);
     const bool on_a_byte = bits_of<T> != 4 || start % 2 == 0;
-    if (N > 1 && is_dense<N>(run, address) && on_a_byte) {
-      values.load(address);
-    } else if (N == 1 || column_stride == 0) {
+    if (RUNS == whole_and_aligned) {
+      if (run.first < run.last) values.load(address);
+    } else if (N == 1 || RUNS == repeated) {
       const T value = run.first < run.last ? element(start) : T{};
 #pragma unroll
-      for (int i = 0; i < N; ++i) values.set(i, i >= run.first && i < run.last ? value : T{});
+      for (int i = 0; i < N; ++i) values.set(i, run.has(i) ? value : T{});
+    } else if (RUNS == unknown && is_dense<N>(run, address) && on_a_byte) {
+      values.load(address);
     } else {
-      const int64 step = opaque(column_stride);
+      const int64 stride = RUNS == unknown ? opaque(column_stride) : 1;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        values.set(i, i >= run.first && i < run.last ? element(start + i * step) : T{});
-      }
+      for (int i = 0; i < N; ++i) values.set(i, run.has(i) ? element(start + i * stride) : T{});
     }
     return values;
   }
@@ -167,18 +208,18 @@ struct Matrix {
   template <int N>
   __device__ void write(const Run& run, const Packed<T, N>& values) const {
     T* start = data + index(run.batch, run.row, run.column);
-    if (N > 1 && is_dense<N>(run, start)) return values.store(start);
-    const int64 step = opaque(column_stride);
+    if (RUNS == whole_and_aligned || (N > 1 && is_dense<N>(run, start))) return values.store(start);
+    const int64 stride = RUNS == unknown ? opaque(column_stride) : step();
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (i >= run.first && i < run.last) start[i * step] = values[i];
+      if (run.has(i)) start[i * stride] = values[i];
     }
   }
 
  private:
   template <int N>
   __device__ bool is_dense(const Run& run, const T* start) const {
-    return run.first == 0 && run.last == N && column_stride == 1 && Packed<T, N>::is_aligned(start);
+    return run.first == 0 && run.last == N && step() == 1 && Packed<T, N>::is_aligned(start);
   }
 };
 

@@ -6,20 +6,20 @@
 struct Arguments {
   Shape shape;  // of out
   int64 source_rows, source_columns;
-  Matrix<Source> source;
+  Matrix<Source, SourceRuns> source;
   Matrix<Scale> scale;  // one value for 2^ROW_SHIFT rows by 2^COLUMN_SHIFT columns
-  Matrix<Out> out;
+  Matrix<Out, OutRuns> out;
 };
 
 struct Tile {
   static constexpr int LINES = TRANSPOSED ? WIDTH : HEIGHT, LENGTH = TRANSPOSED ? HEIGHT : WIDTH;
   Packed<Source, LENGTH> lines[LINES];
 
-  __device__ Tile(const Matrix<Source>& source, const Batch& batch, int64 row, int64 column,
-                  int64 rows, int64 columns) {
+  __device__ Tile(const Matrix<Source, SourceRuns>& source, const Batch& batch, int64 row,
+                  int64 column, int64 rows, int64 columns) {
 #pragma unroll
     for (int i = 0; i < LINES; ++i) {
-      const Run run = run_of<LENGTH>(batch, row + i, column, row + i < rows ? columns : 0);
+      const Run run = source.run<LENGTH>(batch, row + i, column, row + i < rows ? columns : 0);
       lines[i] = source.read<LENGTH>(run);
     }
   }
@@ -27,26 +27,40 @@ struct Tile {
   __device__ Source at(int i, int j) const { return TRANSPOSED ? lines[j][i] : lines[i][j]; }
 };
 
-// Element j of a run that starts at a multiple of WIDTH. The index is written so that the compiler
-// sees which elements share a scale, and reads it once.
-template <class T, class S>
-__device__ Out transform(const Arguments& in, const Matrix<S>& scales, const Numbers& numbers,
-                         const Run& run, int j, T value) {
-  if constexpr (!present<S> && !DIVIDES) {
-    return convert<Out>(value);
-  } else {
-    Real scale = Real(numbers.scale_out);
-    if constexpr (present<S>) {
-      const int64 block = (run.column >> COLUMN_SHIFT) + (j >> COLUMN_SHIFT);
-      const bool exists = run.row < in.source_rows && block << COLUMN_SHIFT < in.source_columns;
-      const int64 index = scales.index(run.batch, run.row >> ROW_SHIFT, block);
-      scale = exists ? convert<Real>(scales.element(index)) : 1;
-    }
-    return convert<Out>(DIVIDES ? convert<Value>(value) / scale : convert<Value>(value) * scale);
+constexpr int SPAN =
+    COLUMN_SHIFT < 4 ? 1 << COLUMN_SHIFT : 16;  // of a run's columns, for one scale
+
+template <class S>
+__device__ Real scale_at(const Arguments& in, const Matrix<S>& scales, const Numbers& numbers,
+                         const Batch& batch, int64 row, int64 column) {
+  if constexpr (present<S>) {
+    if (row >= in.source_rows || column >= in.source_columns) return 1;
+    const int64 index = scales.index(batch, row >> ROW_SHIFT, column >> COLUMN_SHIFT);
+    return convert<Real>(scales.element(index));
   }
+  return Real(numbers.scale_out);
 }
 
-extern "C" __global__ void __launch_bounds__(256, TRANSPOSED ? 3 : 4)
+// One scale, ready to be applied to many values.
+struct Scaling {
+  Real scale;
+  Divisor divisor;
+
+  template <class T>
+  __device__ auto operator()(T value) const {
+    if constexpr (DIVIDES && same<Real, float>) {
+      return divisor.divide(convert<Real>(value));
+    } else if constexpr (DIVIDES) {
+      return convert<Value>(value) / scale;
+    } else if constexpr (present<Scale>) {
+      return convert<Value>(value) * scale;
+    } else {
+      return value;
+    }
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(256, TRANSPOSED || sizeof(Value) > 4 ? 3 : 5)
     pack(const Arguments in, const Numbers numbers) {
   const int64 column = (int64{blockIdx.x} * blockDim.x + threadIdx.x) * WIDTH;
   wait_for_predecessor();
@@ -61,13 +75,15 @@ extern "C" __global__ void __launch_bounds__(256, TRANSPOSED ? 3 : 4)
 #pragma unroll
       for (int i = 0; i < HEIGHT; ++i) {
         if (row + i >= in.shape.rows) break;
-        const Run run = run_of<WIDTH>(batch, row + i, column, in.shape.columns);
-        Packed<Out, WIDTH> result{};
+        const Run run = in.out.run<WIDTH>(batch, row + i, column, in.shape.columns);
+        Scaling scalings[(WIDTH + SPAN - 1) / SPAN];
 #pragma unroll
-        for (int j = 0; j < WIDTH; ++j) {
-          result.set(j, transform(in, in.scale, numbers, run, j, tile.at(i, j)));
+        for (int j = 0; j < WIDTH; j += SPAN) {
+          const Real scale = scale_at(in, in.scale, numbers, batch, row + i, column + j);
+          scalings[j / SPAN] = {scale, Divisor(scale)};
         }
-        in.out.write(run, result);
+        const auto value_at = [&](int j) { return scalings[j / SPAN](tile.at(i, j)); };
+        in.out.write(run, converted<Out, WIDTH>(value_at));
       }
     }
   }

@@ -6,17 +6,6 @@
 using Pair = uint32;
 
 template <class Half>
-__device__ Pair pair_of(float low, float high) {
-  Pair pair;
-  if constexpr (same<Half, float16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
-template <class Half>
 __device__ float2 floats_of(Pair pair) {
   return {widen(Half{uint16(pair)}), widen(Half{uint16(pair >> 16)})};
 }

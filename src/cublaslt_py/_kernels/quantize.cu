@@ -1,16 +1,16 @@
 // Finds each block's scale and, unless Out is Absent, writes the block divided by it.
 // A team of blockDim.x by blockDim.y threads takes a block, in runs of WIDTH columns, which are
 // dense and aligned. A thread keeps its first HELD runs in registers and reads any others twice.
-// A team larger than a warp is alone in its thread block.
+// A team's size is a power of two, and one larger than a warp is alone in its thread block.
 #include "memory.cuh"
 
 struct Arguments {
   Shape shape;  // of scale
   int64 rows, columns, block_rows, block_columns;
   int64 largest;  // 0 asks for the magnitude itself
-  Matrix<Source> source;
+  Matrix<Source, SourceRuns> source;
   Matrix<float> scale;
-  Matrix<Out> out;
+  Matrix<Out, OutRuns> out;
 };
 
 // Magnitudes are compared as bits, which orders them and lets NaN win.
@@ -22,10 +22,9 @@ __device__ uint32 team_maximum(uint32 bits) {
   if (team <= 32) return bits;
   __shared__ uint32 by_warp[32];
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  __syncthreads();  // the batch before may still be reading
-  by_warp[thread / 32] = bits;
+  if (thread % 32 == 0) by_warp[thread / 32] = bits;
   __syncthreads();
-  return __reduce_max_sync(~0U, by_warp[thread % (team / 32)]);
+  return __reduce_max_sync(~0U, by_warp[thread & (team / 32 - 1)]);
 }
 
 __device__ uint32 largest_magnitude(const Packed<Source, WIDTH>& values) {
@@ -44,41 +43,25 @@ __device__ uint32 largest_magnitude(const Packed<Source, WIDTH>& values) {
   return bits;
 }
 
-template <class T>
-__device__ Packed<T, WIDTH> divided(const Packed<Source, WIDTH>& values, float scale) {
-  Packed<T, WIDTH> result{};
-  if (sizeof(Source) <= 4 && scale > 0x1p-60f && scale < 0x1p60f) {
-    // The steps of a division, with one reciprocal for all. In this range they need no checks.
-    const float reciprocal = 1 / scale;
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) {
-      const float x = widen(values[i]), rough = x * reciprocal;
-      result.set(i, convert<T>(fmaf(-fmaf(scale, rough, -x), reciprocal, rough)));
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < WIDTH; ++i) result.set(i, convert<T>(widen(values[i]) / scale));
-  }
-  return result;
-}
-
 // Walks a thread's runs of one block. Rows and columns are below 2^31.
 struct Cursor {
   uint32 row, column, left, right, bottom;
 
   __device__ bool exists() const { return row < bottom && column < right; }
 
-  __device__ Packed<Source, WIDTH> read(const Matrix<Source>& source, const Batch& batch) const {
+  __device__ Packed<Source, WIDTH> read(const Matrix<Source, SourceRuns>& source,
+                                        const Batch& batch) const {
     Packed<Source, WIDTH> values;
     values.load(source.data + source.index(batch, row, column));
     return values;
   }
 
   template <class T>
-  __device__ void write(const Matrix<T>& out, const Batch& batch,
-                        const Packed<Source, WIDTH>& values, float scale) const {
+  __device__ void write(const Matrix<T, OutRuns>& out, const Batch& batch,
+                        const Packed<Source, WIDTH>& values, const Divisor& scale) const {
     if constexpr (present<T>) {
-      divided<T>(values, scale).store(out.data + out.index(batch, row, column));
+      const auto quotient = [&](int i) { return scale.divide(widen(values[i])); };
+      converted<T, WIDTH>(quotient).store(out.data + out.index(batch, row, column));
     }
   }
 
@@ -90,46 +73,43 @@ struct Cursor {
   }
 };
 
-// 40 registers let three teams of 512 share a multiprocessor.
-extern "C" __global__ void __maxnreg__(40) quantize(const Arguments in, const Numbers) {
+extern "C" __global__ void __launch_bounds__(1024, 1) quantize(const Arguments in, const Numbers) {
+  // Batches are part of the grid: around a loop over them, the compiler spills addresses.
   const uint64 block = uint64{blockIdx.x} * blockDim.z + threadIdx.z;
-  const int64 down = block / uint64(in.shape.columns), across = block - down * in.shape.columns;
-  const bool has_block = down < in.shape.rows;
+  const uint64 line = block / uint32(in.shape.columns), flat = line / uint32(in.shape.rows);
+  const uint32 across = block - line * in.shape.columns, down = line - flat * in.shape.rows;
+  const bool has_block = flat < in.shape.batches;
+  const Batch batch = in.shape.batch(flat);
   const uint32 top = has_block ? down * in.block_rows : in.rows, left = across * in.block_columns;
   const Cursor start{top + threadIdx.y, left + threadIdx.x * WIDTH, left + threadIdx.x * WIDTH,
                      uint32(min(left + in.block_columns, in.columns)),
                      uint32(min(top + in.block_rows, in.rows))};
   wait_for_predecessor();
-  for (int64 flat = blockIdx.z; flat < in.shape.batches; flat += gridDim.z) {
-    const Batch batch = in.shape.batch(flat);
-    Packed<Source, WIDTH> held[HELD] = {};
-    Cursor at = start;
-#pragma unroll
-    for (int i = 0; i < HELD; ++i, at.advance()) {
-      if (at.exists()) held[i] = at.read(in.source, batch);
-    }
-    uint32 bits = 0;
-    for (; at.exists(); at.advance()) {
-      bits = max(bits, largest_magnitude(at.read(in.source, batch)));
-    }
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) bits = max(bits, largest_magnitude(held[i]));
 
-    float scale = __uint_as_float(team_maximum(bits));
-    if (in.largest != 0) scale = scale / float(in.largest);
-    if (in.largest != 0 && scale == 0) scale = 1;
-    if (threadIdx.x == 0 && threadIdx.y == 0 && has_block) {
-      in.scale.data[in.scale.index(batch, down, across)] = scale;
-    }
-    if (!present<Out>) continue;
-
-    at = start;
+  Packed<Source, WIDTH> held[HELD] = {};
+  Cursor at = start;
 #pragma unroll
-    for (int i = 0; i < HELD; ++i, at.advance()) {
-      if (at.exists()) at.write(in.out, batch, held[i], scale);
-    }
-    for (; at.exists(); at.advance()) {
-      at.write(in.out, batch, at.read(in.source, batch), scale);
-    }
+  for (int i = 0; i < HELD; ++i, at.advance()) {
+    if (at.exists()) held[i] = at.read(in.source, batch);
   }
+  uint32 bits = 0;
+  for (; at.exists(); at.advance()) bits = max(bits, largest_magnitude(at.read(in.source, batch)));
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) bits = max(bits, largest_magnitude(held[i]));
+
+  float scale = __uint_as_float(team_maximum(bits));
+  if (in.largest != 0) scale = scale / float(in.largest);
+  if (in.largest != 0 && scale == 0) scale = 1;
+  if (threadIdx.x == 0 && threadIdx.y == 0 && has_block) {
+    in.scale.data[in.scale.index(batch, down, across)] = scale;
+  }
+  if (!present<Out>) return;
+
+  const Divisor divisor(scale);
+  at = start;
+#pragma unroll
+  for (int i = 0; i < HELD; ++i, at.advance()) {
+    if (at.exists()) at.write(in.out, batch, held[i], divisor);
+  }
+  for (; at.exists(); at.advance()) at.write(in.out, batch, at.read(in.source, batch), divisor);
 }

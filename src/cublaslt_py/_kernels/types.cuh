@@ -44,6 +44,10 @@ template <class T>
 constexpr bool present = !same<T, Absent>;
 template <class T>
 constexpr bool is_complex = same<T, complex64> || same<T, complex128>;
+template <class T>
+constexpr bool is_half = same<T, float16> || same<T, bfloat16>;
+template <class T>
+constexpr bool is_float8 = same<T, float8_e4m3fn> || same<T, float8_e5m2>;
 
 template <class T>
 __device__ T widen(T x) {
@@ -95,15 +99,32 @@ __device__ inline uint16 float16_bits(float x) {
   return bits;
 }
 
+template <class Half>
+__device__ uint32 pair_of(float low, float high) {
+  uint32 pair;
+  if constexpr (same<Half, float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
 // Rounds to nearest even, and saturates.
+#if __CUDA_ARCH__ >= 890
+template <bool E4M3>
+__device__ uint16 float8_pair(float low, float high) {
+  uint16 pair;
+  if constexpr (E4M3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+#else
 template <bool E4M3>
 __device__ uint8 float8_bits(float x) {
-#if __CUDA_ARCH__ >= 890
-  uint16 pair;
-  if constexpr (E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-  if constexpr (!E4M3) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
-  return uint8(pair);
-#else
   if (x != x) return 0x7f;
   const float magnitude = fminf(fabsf(x), E4M3 ? 448.f : 57344.f);
   // Adding a number this much larger makes the adder round to the type's spacing.
@@ -112,8 +133,13 @@ __device__ uint8 float8_bits(float x) {
   const float rounded = __fsub_rn(__fadd_rn(magnitude, shifter), shifter);
   const uint32 bits = E4M3 ? float16_bits(rounded / 256) >> 7 : float16_bits(rounded) >> 8;
   return uint8(bits | (__float_as_uint(x) >> 24 & 0x80));
-#endif
 }
+
+template <bool E4M3>
+__device__ uint16 float8_pair(float low, float high) {
+  return float8_bits<E4M3>(low) | float8_bits<E4M3>(high) << 8;
+}
+#endif
 
 template <class To, class From>
 __device__ To convert(From value) {
@@ -130,8 +156,8 @@ __device__ To convert(From value) {
     To narrow;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(float(x)));
     return narrow;
-  } else if constexpr (same<To, float8_e4m3fn> || same<To, float8_e5m2>) {
-    return {float8_bits<same<To, float8_e4m3fn>>(float(x))};
+  } else if constexpr (is_float8<To>) {
+    return {uint8(float8_pair<same<To, float8_e4m3fn>>(float(x), float(x)))};
   } else if constexpr (same<To, int8>) {
     int rounded;  // conversions from float to integer saturate, and turn NaN into 0
     if constexpr (sizeof x == 8) asm("cvt.rni.s8.f64 %0, %1;" : "=r"(rounded) : "d"(double(x)));
@@ -141,3 +167,26 @@ __device__ To convert(From value) {
     return To(x);
   }
 }
+
+// Division for a result of 8 bits, with one reciprocal for many dividends.
+struct Divisor {
+  float prescale, divisor, reciprocal;
+
+  Divisor() = default;
+
+  // A power of two brings an extreme divisor to where the steps below lose nothing.
+  __device__ explicit Divisor(float scale)
+      : prescale(fabsf(scale) < 0x1p-60f  ? 0x1p64f
+                 : fabsf(scale) > 0x1p60f ? 0x1p-64f
+                                          : 1),
+        divisor(scale * prescale),
+        reciprocal(1 / divisor) {}
+
+  __device__ float divide(float dividend) const {
+    const float x = dividend * prescale, rough = x * reciprocal;
+    const float exact = fmaf(-fmaf(divisor, rough, -x), reciprocal, rough);
+    return exact == exact ? exact : rough;  // an infinity on the way gives NaN
+  }
+
+  __device__ double divide(double dividend) const { return dividend * prescale / divisor; }
+};
