@@ -1,9 +1,10 @@
 """Random all-ones products with a long K, where every element must come out as exactly K."""
 
 import math
+import multiprocessing
 import random
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -80,12 +81,12 @@ def count_wrong(route: Route, products: int) -> tuple[int, int | None, set[str]]
 
 
 def main(options: Namespace) -> None:
-    products = (1000 if options.quick else 50_000) // len(ROUTES)
+    products = 100 if options.quick else 50_000
     title = f"M up to {MAX_M}, N up to {MAX_N}, K from {MIN_K:,} to {MAX_K:,}"
     table(title, "route", "steps", "products", "wrong", "wrong in torch.mm", "target")
-    # Every shape is new, so the time goes to cuBLASLt's heuristic, which threads can overlap.
-    with ThreadPoolExecutor(4) as threads:
-        counts = [threads.submit(count_wrong, route, products) for route in ROUTES]
+    # Every shape is new, so the time goes to planning on the host.
+    with ProcessPoolExecutor(len(ROUTES), multiprocessing.get_context("spawn")) as processes:
+        counts = [processes.submit(count_wrong, route, products) for route in ROUTES]
         for route, count in zip(ROUTES, counts, strict=True):
             with attempt(route.name):
                 wrong, peer_wrong, steps = count.result()

@@ -14,7 +14,7 @@ import cublaslt_py as lt
 from harness.memory import Memory
 from harness.report import attempt, failures
 
-# Scripts run in this order, because the later ones leave traces in the process: exactness fills
+# Scripts run in this order, because the later ones leave traces in the process: soak fills
 # the plan cache, the profiler in routes slows launches, and tuning changes what calls run.
 SCRIPTS = ("host", "layers", "decode", "models", "soak", "exactness", "routes", "tuning")
 
