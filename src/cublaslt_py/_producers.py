@@ -78,11 +78,6 @@ def stream_handle(stream: Any) -> int:
     return int(handle)
 
 
-def _span_bytes(result: Strided) -> int:
-    last = sum((n - 1) * step for n, step in zip(result.shape, result.strides, strict=True))
-    return max(last + 1, 1) * result.dtype.itemsize
-
-
 def _strides(result: Strided) -> tuple[int, ...]:
     """With the usual strides on axes of size 1, which some frameworks look at."""
     usual = dense_strides(result.shape)
@@ -95,7 +90,7 @@ def _in_bytes(
     """A result that is allocated as plain bytes, and becomes a Tensor."""
     layout = result.dtype, result.shape, _strides(result)
     return Result(
-        functools.partial(allocate, _span_bytes(result)),
+        functools.partial(allocate, result.span_bytes),
         lambda array, stream: adopt(Tensor(reinterpreted(array, *layout), stream)),
     )
 
@@ -208,7 +203,7 @@ def _cupy() -> Framework:
         dtype, strides = result.dtype.numpy, _strides(result)
         if strides == dense_strides(result.shape):
             return Result(functools.partial(cupy.ndarray, result.shape, dtype))
-        size, in_bytes = _span_bytes(result), tuple(step * dtype.itemsize for step in strides)
+        size, in_bytes = result.span_bytes, tuple(step * dtype.itemsize for step in strides)
         return Result(lambda: cupy.ndarray(result.shape, dtype, cupy.cuda.alloc(size), in_bytes))
 
     return Framework(

@@ -5,6 +5,7 @@ import pytest
 from support.processes import run_python
 
 import cublaslt_py as lt
+from cublaslt_py._algorithms.cublaslt import CublasProvider
 from cublaslt_py._cli import main
 from cublaslt_py._tuning import results, tuner
 
@@ -87,6 +88,20 @@ def test_tuning_in_place_adds_once(torch):
     with lt.autotune(seconds=0.2):
         lt.matmul(ones, ones, addend=out, out=out)
     assert (out == 65).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_listing_does_not_try_every_value_of_a_huge_custom_option(torch, monkeypatch, dtype):
+    checked, valid = [], CublasProvider._valid
+
+    def counting(provider, configs):
+        checked.append(len(configs := list(configs)))
+        assert sum(checked) < 200_000
+        return valid(provider, configs)
+
+    monkeypatch.setattr(CublasProvider, "_valid", counting)
+    ones = torch.ones(64, 64, dtype=getattr(torch, dtype), device="cuda")
+    assert len(lt.plan(ones, ones).algorithms()) > 1
 
 
 def test_batch_invariant_rows_keep_their_bits_when_tuned(torch, layer):

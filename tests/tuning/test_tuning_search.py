@@ -3,10 +3,12 @@
 import itertools
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 from tuning_samples import algo
 
+from cublaslt_py._tuning import tuner
 from cublaslt_py._tuning.estimate import Workload
 from cublaslt_py._tuning.search import search, shortlist
 
@@ -94,6 +96,16 @@ def test_with_no_time_it_gives_the_default():
     gpu = FakeGpu(times({RIVAL: 0.5}))
     assert gpu.search(seconds=1e-9).algo == DEFAULT
     assert gpu.timed == [DEFAULT]
+
+
+def test_listing_stops_when_its_time_is_up(monkeypatch):
+    clock = FakeGpu(truth=None)
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    listed = []
+    for outline in tuner._likeliest_until(1.0, WORKLOAD, [DEFAULT], TABLE):
+        listed.append(outline)
+        clock.now += 0.25
+    assert listed == WORKLOAD.likeliest([DEFAULT], TABLE)[:4]
 
 
 def test_kernels_that_are_slow_to_compile_do_not_overrun_the_time():

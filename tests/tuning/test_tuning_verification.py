@@ -10,7 +10,7 @@ from tuning_samples import problem
 
 from cublaslt_py._planning.planner import plan_steps
 from cublaslt_py._planning.strided import Slot
-from cublaslt_py._tuning.operands import Operands, reach
+from cublaslt_py._tuning.operands import Operands
 
 KINDS = [
     {},
@@ -32,7 +32,7 @@ def simulate(operands, run=None):
     """The sampled elements of the result of `run`, which is the operands' problem by default."""
     slots = {}
     for array in operands.problem.arrays:
-        before, size = (-(-count * array.dtype.bits // 8) for count in reach(array))
+        before, size = (-(-count * array.dtype.bits // 8) for count in array.reach)
         block = np.uint8([0xFF]) if array.slot is Slot.out else operands.block_bytes(array)
         slots[array.slot] = np.resize(block, size), before
     recipe = plan_steps(run or operands.problem, CARDS["hopper"])

@@ -1,6 +1,8 @@
 """The key of the algorithm table."""
 
-from collections.abc import Callable
+import functools
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import final
 
@@ -35,5 +37,12 @@ class Algo:
         return f"Algo({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in shown)})"
 
 
+@functools.cache
+def sides(name: str) -> tuple[int, int] | None:
+    """A tile's or a cluster's extent along N and M: cuBLASLt computes the transposed product."""
+    match = re.match(r"([1-9]\d{0,8})x([1-9]\d{0,8})", name)
+    return (int(match[1]), int(match[2])) if match else None
+
+
 # Picks from outlines, which have only a tile and a split, those whose variants are worth listing.
-Prune = Callable[[list[Algo]], list[Algo]]
+Prune = Callable[[list[Algo]], Iterable[Algo]]

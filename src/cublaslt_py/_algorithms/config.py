@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._errors import ArgumentError
 from .._native import Algorithm, constants
-from .algo import Algo
+from .algo import Algo, sides
 
 
 class Config(NamedTuple):
@@ -45,13 +45,8 @@ STAGES: _Names = _Names("CUBLASLT_MATMUL_STAGES_")
 CLUSTERS: _Names = _Names("CUBLASLT_CLUSTER_SHAPE_")
 
 
-def sides(name: str) -> list[int]:
-    """Of a tile or a cluster. Empty where the name gives none."""
-    return [int(side) for side in name.split("x")] if "x" in name else []
-
-
 def blocks_in(cluster: int) -> int:
-    return math.prod(sides(CLUSTERS[cluster]))
+    return math.prod(sides(CLUSTERS[cluster]) or ())
 
 
 def config_of(algorithm: Algorithm) -> Config:

@@ -13,13 +13,14 @@ from .._native import WORKSPACE_BYTES, Algorithm, constants
 from .._planning.layout import column_major
 from .._planning.steps import Gemm
 from .._planning.strided import VECTOR_BYTES, Strided, ceil_div, dense_strides
-from .algo import Algo, Prune
-from .config import CLUSTERS, TILES, Config, blocks_in, config_of, sides, to_algo, to_config
+from .algo import Algo, Prune, sides
+from .config import CLUSTERS, TILES, Config, blocks_in, config_of, to_algo, to_config
 
 _HOPPER_KERNELS = 66  # the algorithm id of cuBLASLt's own Hopper kernels
 _SUGGESTIONS = 8
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 _SHORTEST_SPLIT = 128  # of K
+_CUSTOM_OPTIONS = 256  # listed for one id; id 15 claims 262,144, which takes half a minute to check
 _FLAT_CLUSTERS = [n for n, name in CLUSTERS.items() if name.endswith("x1") and blocks_in(n) <= 8]
 _TENSOR_CORE_FLAGS = 0xFE  # CUBLASLT_NUMERICAL_IMPL_FLAGS_TENSOR_OP_MASK
 _WIDE_REDUCTION = constants["CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE"]
@@ -62,7 +63,10 @@ class CublasProvider:
     def algorithms(self, prune: Prune) -> list[Algo]:
         picks = [config for config, _ in self._picks()]
         found = self.suggestions()
-        for algorithm_id in self.gemm.algorithm_ids(self.device):
+        favoured = {config.id for config in picks}  # first, as `prune` may run out of time
+        for algorithm_id in sorted(
+            self.gemm.algorithm_ids(self.device), key=lambda x: x not in favoured
+        ):
             blank = self.gemm.blank(self.device, algorithm_id)
             if blank and not self._family_fault(blank):
                 family = self._family(algorithm_id, blank, picks, prune)
@@ -107,7 +111,7 @@ class CublasProvider:
         """The heuristic orders its int8 picks badly: the first can take 1.6 times the best."""
         if self.step.out.size < _LARGE_INT8_PRODUCT:
             return (config.cluster == 0,)
-        area = math.prod(min(side, 128) for side in sides(TILES[config.tile]))
+        area = math.prod(min(side, 128) for side in sides(TILES[config.tile]) or ())
         return (blocks_in(config.cluster) > 2, config.cluster == 0, -area)
 
     def _valid(self, configs: Iterable[Config]) -> list[Checked]:
@@ -131,10 +135,11 @@ class CublasProvider:
         # No capability lists clusters or inner shapes, but the heuristic's picks show their use.
         examples = [config for config in picks if config.id == algorithm_id]
         clustered = algorithm_id == _HOPPER_KERNELS or any(config.cluster for config in examples)
+        customs = range(_capability(blank, "CUSTOM_OPTION_MAX")[0] + 1)[:_CUSTOM_OPTIONS]
         variants = list(
             itertools.product(
                 range(_capability(blank, "CTA_SWIZZLING_SUPPORT")[0] + 1),
-                range(_capability(blank, "CUSTOM_OPTION_MAX")[0] + 1),
+                sorted({*customs, *(config.custom for config in examples)}),
                 _capability(blank, "STAGES_IDS"),
                 {config.inner_shape for config in examples} or {0},
                 _FLAT_CLUSTERS if clustered else [0],

@@ -21,7 +21,7 @@ def run(options: Namespace) -> int:
             raise ArgumentError(f"{case}: {error}") from None
     if options.dry_run:
         print(*map(printable, cases), sep="\n")
-        print(f"{len(cases)} to tune, in at most {len(cases) * options.seconds:g} s.")
+        print(f"{len(cases)} to tune, in about {len(cases) * options.seconds:g} s.")
         return 0
 
     if options.out.exists():

@@ -123,6 +123,17 @@ class Strided:
         return math.prod(self.shape)
 
     @property
+    def reach(self) -> tuple[int, int]:
+        """How many elements of memory lie before the first element, and how many in all."""
+        extents = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        return -sum(x for x in extents if x < 0), sum(map(abs, extents)) + 1
+
+    @property
+    def span_bytes(self) -> int:
+        """An empty array counts as one element, so that it has an address."""
+        return ceil_div((self.reach[1] if self.size else 1) * self.dtype.bits, 8)
+
+    @property
     def row_alignment(self) -> int:
         """The alignment in bytes that every row, or every column if those are dense, shares."""
         dense = len(self.shape) - (2 if self.strides[-2:-1] == (1,) and self.strides[-1] > 1 else 1)

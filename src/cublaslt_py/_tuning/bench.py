@@ -17,7 +17,7 @@ from .._algorithms.algo import Algo
 from .._errors import ArgumentError, CublasError, NotSupportedError
 from .._planning.plan import Plan
 from .._planning.strided import WIDEST_ALIGNMENT, Slot, Strided, ceil_div, round_up
-from .operands import Indices, Operands, offsets, reach
+from .operands import Indices, Operands, offsets
 from .stream import Stream
 
 CANDIDATE_ERRORS = (ArgumentError, CublasError, NotSupportedError)
@@ -40,7 +40,7 @@ class Bench:
 
         self._cold_bytes = int(COLD_L2_SIZES * _runtime.card(problem.device).l2_bytes)
         wanted = ceil_div(self._cold_bytes * 8, problem.b.size * problem.b.dtype.bits)
-        self._copy_bytes = round_up(_span_bytes(problem.b), WIDEST_ALIGNMENT)
+        self._copy_bytes = round_up(problem.b.span_bytes, WIDEST_ALIGNMENT)
         self._copies = max(min(wanted, MAX_CALLS, ceil_div(self._cold_bytes, self._copy_bytes)), 1)
         # Weights too small or too scattered to push each other out get help.
         self._sweep = self._stream.allocate(self._cold_bytes) if self._copies < wanted else None
@@ -76,8 +76,8 @@ class Bench:
     def result(self, algo: Algo, batches: Indices, rows: Indices, columns: Indices) -> NDArray[Any]:
         """Runs an algorithm into poisoned memory, and fetches the chosen elements."""
         out = self.operands.problem.out
-        lowest = self._addresses[Slot.out] - reach(out)[0] * out.dtype.itemsize
-        self._stream.set_bytes(lowest, _span_bytes(out), 0xFF)
+        lowest = self._addresses[Slot.out] - out.reach[0] * out.dtype.itemsize
+        self._stream.set_bytes(lowest, out.span_bytes, 0xFF)
         self._run(self._plan._with(algo))
         where = offsets(out, batches, rows, columns)
         values = np.empty(where.shape, out.dtype.numpy)
@@ -92,8 +92,8 @@ class Bench:
 
     def _place(self, array: Strided) -> None:
         """Gives an array memory of its own, with its real alignment and no better."""
-        size = self._copies * self._copy_bytes if array.slot is Slot.b else _span_bytes(array)
-        before = reach(array)[0] * array.dtype.bits // 8
+        size = self._copies * self._copy_bytes if array.slot is Slot.b else array.span_bytes
+        before = array.reach[0] * array.dtype.bits // 8
         lowest = self._stream.allocate(size + WIDEST_ALIGNMENT)
         lowest += (array.alignment - before - lowest) % WIDEST_ALIGNMENT
         self._addresses[array.slot] = lowest + before
@@ -125,7 +125,3 @@ class Bench:
             return self._stream.seconds(replay) / calls
 
         return seconds_per_call
-
-
-def _span_bytes(array: Strided) -> int:
-    return ceil_div(reach(array)[1] * array.dtype.bits, 8)

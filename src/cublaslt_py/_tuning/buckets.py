@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from .._algorithms.algo import Algo
+from .._algorithms.algo import Algo, sides
 from .._planning.problem import Problem
 from .._planning.strided import ceil_div, round_up
-from .estimate import sides
 from .results import Entry
 
 

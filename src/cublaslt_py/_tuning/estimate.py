@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import heapq
 import math
-import re
 
-from .._algorithms.algo import Algo
+from .._algorithms.algo import Algo, sides
 
 # Per multiprocessor and clock cycle, for 16-bit operands on tensor cores.
 PRODUCTS = 2048
@@ -22,13 +20,6 @@ REDUCTION_START = 5000
 LARGE_CLUSTER_LOSS = 1.08
 # Pairs of a tile and a split kept for an algorithm id: one that the heuristic suggests, and others.
 OUTLINES_KEPT, UNFAVOURED_OUTLINES_KEPT = 200, 8
-
-
-@functools.cache
-def sides(name: str) -> tuple[int, int] | None:
-    """A tile's or a cluster's extent along N and M: cuBLASLt computes the transposed product."""
-    match = re.match(r"([1-9]\d{0,8})x([1-9]\d{0,8})", name)
-    return (int(match[1]), int(match[2])) if match else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,15 +25,9 @@ SAMPLED_LINES = 32
 SAMPLED_OPERAND_VALUES = 1 << 21
 
 
-def reach(array: Strided) -> tuple[int, int]:
-    """How many elements of memory lie before the array's first element, and how many in all."""
-    extents = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
-    return -sum(x for x in extents if x < 0), sum(map(abs, extents)) + 1
-
-
 def offsets(array: Strided, batches: Indices, rows: Indices, columns: Indices) -> Indices:
     """Where the chosen elements lie, as (batches, rows, columns), from the array's lowest one."""
-    starts = np.zeros_like(batches) + reach(array)[0]
+    starts = np.zeros_like(batches) + array.reach[0]
     for size, step in zip(array.batch[::-1], array.strides[-3::-1], strict=True):
         batches, index = np.divmod(batches, size)
         starts += index * step
@@ -62,7 +56,7 @@ class Operands:
 
     def whole(self, array: Strided) -> NDArray[Any]:
         block = self._blocks[array.slot]
-        memory = np.resize(block, reach(array)[1])[reach(array)[0] :]
+        memory = np.resize(block, array.reach[1])[array.reach[0] :]
         strides = [step * block.itemsize for step in array.strides]
         view = np.lib.stride_tricks.as_strided(
             memory.view(f"V{block.itemsize}"), array.shape, strides
@@ -116,7 +110,7 @@ class Operands:
         return self._blocks[array.slot][where].astype(complex if array.dtype.is_complex else float)
 
     def _draw(self, array: Strided) -> NDArray[Any]:
-        dtype, count = array.dtype, min(PERIOD, reach(array)[1] + reach(array)[1] % 2)
+        dtype, count = array.dtype, min(PERIOD, array.reach[1] + array.reach[1] % 2)
         if array.slot not in (Slot.a, Slot.b, Slot.bias, Slot.addend):
             return self._random.uniform(0.5, 2, count).astype(dtype.numpy)
         values = self._random.standard_normal(count)
