@@ -48,7 +48,7 @@ class Plan:
         return "\n  ".join([head, *map(repr, self.steps)])
 
     def algorithms(self) -> list[Algo]:
-        """Every algorithm that is valid for this problem, this plan's own first."""
+        """The valid algorithms for this problem, this plan's own first."""
         return self._pruned_algorithms(lambda outlines: outlines)
 
     def _pruned_algorithms(self, prune: Prune) -> list[Algo]:
