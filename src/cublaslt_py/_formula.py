@@ -103,7 +103,7 @@ def _dynamic_scale(problem: Quantization, scale: Scale, x: Values) -> Values:
     if not x.size:
         largest = np.zeros(problem.results[1].shape, np.float32)
     elif not problem.results[1].shape:
-        largest = largest.max()
+        largest = np.asarray(largest.max())
     else:
         for axis, block in zip((-2, -1), scale.block, strict=True):
             largest = np.maximum.reduceat(largest, np.arange(0, x.shape[axis], block), axis)
