@@ -88,6 +88,14 @@ def test_terms_of_another_type_are_converted(backend, inputs, dtype, term_type, 
     backend.check(a, b, out_dtype=out_type, **{term: values})
 
 
+@pytest.mark.parametrize("term", ["bias", "addend"])
+def test_fp4_terms_are_read_from_both_halves_of_a_byte(backend, inputs, term):
+    """With a complex128 result, each thread takes one element."""
+    values = inputs.values(48 if term == "bias" else (40, 48), "fp4")
+    a, b = inputs.values((40, 16), "complex128"), inputs.values((16, 48), "complex128")
+    backend.check(a, b, **{term: values})
+
+
 def test_alpha_does_not_scale_the_bias(backend):
     ones = np.ones((16, 16), np.float16)
     assert (backend.check(ones, ones, alpha=0.5, bias=ones[0]) == 9).all()

@@ -1,5 +1,6 @@
 """Compiling the kernels with NVRTC, which needs no GPU, and their cache on disk."""
 
+import numpy as np
 import pytest
 from support.backends import Simulated
 from support.inputs import Inputs
@@ -37,6 +38,19 @@ def test_kernels_compile(kernels, name, capability):
     image = compiler.cubin(kernels[name], capability)
     assert image.startswith(ELF)
     assert f".text.{name}".encode() in image
+
+
+@pytest.mark.parametrize("a_is_column_major", [False, True])
+def test_a_new_m_needs_no_other_kernel(a_is_column_major):
+    backend, inputs, needed = Simulated(), Inputs(), set()
+    b = inputs.values((48, 64), "e5m2").T
+    for m in (129, 130, 132, 200, 256):
+        a = inputs.values((m, 64), "e5m2")
+        a = np.asfortranarray(a) if a_is_column_major else a
+        backend.check(a, b, epilogue="silu")
+        assert backend.kinds == ["pack", "pack", "gemm", "finish"]
+        needed.add(tuple(launches.launch_for(s).kernel for s in backend.steps if s.kind != "gemm"))
+    assert len(needed) == 1
 
 
 def test_an_older_card_is_refused_by_name(kernels):

@@ -46,8 +46,9 @@ def _runs(array: Strided, width: int, aligned_starts: bool = True) -> Runs:
     step = array.strides[-1]
     if step != 1:
         return Runs.unknown if step else Runs.repeated
-    needed = min(ceil_div(width * array.dtype.bits, 8), VECTOR_BYTES)
-    wide = aligned_starts and array.columns % width == 0 and array.row_alignment >= needed
+    run_bytes, odd_bits = divmod(width * array.dtype.bits, 8)
+    whole = aligned_starts and not odd_bits and array.columns % width == 0
+    wide = whole and array.row_alignment >= min(run_bytes, VECTOR_BYTES)
     return Runs.whole_and_aligned if wide else Runs.consecutive
 
 
@@ -151,8 +152,8 @@ def _pack(step: Pack) -> Launch:
         width, height = min(width, 8), min(VECTOR_BYTES // source.dtype.itemsize, 8)
     launch = _start("pack", out)
     launch.words += [source.rows, source.columns]
-    # Runs down the rows are left unknown, or another M could need another kernel.
-    runs = None if flipped else partial(_runs, width=width)
+    # Runs along M are left unknown, or another M could need another kernel.
+    runs = None if flipped or step.columns_are_m else partial(_runs, width=width)
     launch.add_matrix("Source", source, None if transposed else runs)
     launch.add_scale("Scale", "", scale)
     launch.add_matrix("Out", out, runs)

@@ -246,7 +246,8 @@ class Route:
             return self.recipe.packed(reason, operand, dtype, extents, scale)
         # Keeping the dense axis spares a transposition.
         flipped = operand.transposed(), dtype, extents[::-1], scale and scale.transposed()
-        return self.recipe.packed(reason, *flipped).transposed()
+        copy = self.recipe.packed(reason, *flipped, columns_are_m=operand is self.problem.a)
+        return copy.transposed()
 
     def _writing_out(self, gemm: Gemm) -> Gemm | None:
         """The gemm that writes `out` in place, if cuBLASLt can."""

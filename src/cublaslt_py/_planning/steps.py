@@ -52,6 +52,7 @@ class Pack(Step):
     out: Strided
     scale: Scale | None = None
     divides: bool = False  # by the scale, or without one by the call's host scale_out
+    columns_are_m: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,7 +128,13 @@ class Recipe:
         return array
 
     def packed(
-        self, reason: str, source: Strided, dtype: DType, extents: Shape, scale: Scale | None = None
+        self,
+        reason: str,
+        source: Strided,
+        dtype: DType,
+        extents: Shape,
+        scale: Scale | None = None,
+        columns_are_m: bool = False,
     ) -> Strided:
         """A copy with dense, aligned rows. What all batches share is copied once."""
         batch = source.batch
@@ -135,5 +142,5 @@ class Recipe:
             source = source.first_matrix()
             scale = scale and Scale(scale.values.first_matrix(), scale.block)
         out = self.temporary(dtype, (*source.batch, *extents))
-        self.steps.append(Pack(reason, source, out, scale))
+        self.steps.append(Pack(reason, source, out, scale, columns_are_m=columns_are_m))
         return out.broadcast((*batch, *extents))
