@@ -160,6 +160,7 @@ if __name__ == "__main__":
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
     del sys.argv[0]
+    sys.path.append(str(Path(sys.argv[0]).parent))  # as `python script.py` would
     kept_until_shutdown = runpy.run_path(sys.argv[0], run_name="__main__")
     if violations():
         sys.exit("\n".join(violations()))

@@ -1,10 +1,13 @@
 """Running Python in a new process that can import the library and `support`."""
 
 import os
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import pytest
 
 TESTS = Path(__file__).parent.parent
 _pool, _started = ThreadPoolExecutor(os.cpu_count()), {}
@@ -21,6 +24,13 @@ def run_python(*arguments, cwd=None, **environment):
         text=True,
         timeout=120,
     )
+
+
+def run_on_the_standin(script, *arguments):
+    launcher = TESTS / "standin" / "launch.py"
+    if missing := runpy.run_path(str(launcher))["missing_tools"]():
+        pytest.skip(f"the stand-in needs {', '.join(missing)}")
+    return run_python(launcher, script, *arguments)
 
 
 def run_with_siblings(request, work):
