@@ -1,5 +1,10 @@
 """Fused matrix multiplication on NVIDIA GPUs for any DLPack producer."""
 
+import pkgutil
+
+# A checkout holds no extension, so one that is imported in place takes the installed one.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 from ._algorithms.algo import Algo
 from ._api import linear, matmul, plan, quantize, view
 from ._errors import (
