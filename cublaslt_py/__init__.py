@@ -5,8 +5,7 @@ import pkgutil
 # A checkout holds no extension, so one that is imported in place takes the installed one.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from ._algorithms.algo import Algo
-from ._api import linear, matmul, plan, quantize, view
+from ._dispatch import plan
 from ._errors import (
     ArgumentError,
     CublasError,
@@ -17,8 +16,11 @@ from ._errors import (
     TuningFileError,
 )
 from ._info import info, release, stats
-from ._planning.plan import Plan
-from ._tensor import Tensor
+from ._model.algo import Algo
+from ._operations.matmul import linear, matmul
+from ._operations.quantize import quantize
+from ._plan import Plan
+from ._tensor import Tensor, view
 from ._tuning import autotune, load_tuning
 
 __all__ = [

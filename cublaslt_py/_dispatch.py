@@ -1,73 +1,50 @@
-"""The Python behind the native call: what it turns to on a cache miss, or off the GPU."""
+"""How a call gets its plan, and the other hooks through which native code calls Python."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from . import _host, _native, _producers, _runtime, _tuning
+from ._arguments import Given, described
 from ._errors import ArgumentError
+from ._model.algo import Algo
 from ._native import Array
-from ._planning import arguments, quantization
-from ._planning.arguments import Operands, Options
-from ._planning.plan import Plan, Result, bind, build
-from ._planning.problem import Problem
-from ._planning.quantization import Quantization, QuantizeOptions
-from ._planning.strided import Slot
+from ._operations import Operation
+from ._operations.matmul import MATMUL
+from ._plan import Plan, build
+from ._producers import Result
 from ._status import status_error
 
-run, prepare = _native.run, _native.prepare
+# fmt: off
 
 
-@dataclass
-class _QuantizePlan:
-    """As much of a Plan as native code reads."""
+def plan(
+    a: Any, b: Any, *, bias: Any = None, epilogue: str | None = None, addend: Any = None,
+    alpha: Any = None, beta: Any = None, scale_a: Any = None, scale_b: Any = None,
+    dq_scale: Any = None, scale_out: Any = None, transpose_a: bool = False,
+    transpose_b: bool = False, out: Any = None, out_dtype: Any = None, precision: str = "default",
+    batch_invariant: bool = False, algo: Algo | None = None, stream: Any = None,
+) -> Plan:
+    """What `matmul` would do with these arguments. It computes no result."""
+    given = dict(locals())
+    options = tuple(given[name] for name in MATMUL.options._fields)
+    made: Plan = _native.prepare(MATMUL, options, stream, *(given[x] for x in MATMUL.slots))
+    return made
 
-    problem: Quantization
-    _program: _native.Program
-    _results: list[Result] = field(default_factory=list)
-    _reusable: bool = True
 
-
-def _describe(
-    options: tuple[Any, ...], operands: Operands, overlaps: int = 0, addend_at_out: bool = False
-) -> Problem | Quantization:
-    if isinstance(options, QuantizeOptions):
-        return quantization.describe(options, operands)
-    return arguments.describe(Options(*options), operands, overlaps, addend_at_out)
+# fmt: on
 
 
 def _make_plan(
-    options: tuple[Any, ...],
-    operands: Operands,
-    overlaps: int,
-    addend_at_out: bool,
-    capturing: bool,
-) -> Plan | _QuantizePlan:
-    problem = _describe(options, operands, overlaps, addend_at_out)
-    first = operands[Slot.a]
-    assert isinstance(first, Array) and problem.device is not None
-    plan: Plan | _QuantizePlan
-    if isinstance(problem, Quantization):
-        plan = _QuantizePlan(problem, bind(quantization.plan_steps(problem), problem.device))
-    else:
-        pinned = Options(*options).algo
-        plan = build(problem, pinned)
-        if pinned is None:
-            plan = _tuning.choose(plan, capturing)
-    if operands[Slot.out] is None:
-        plan._results = [first.framework.result(x, problem.device) for x in problem.results]
-    return plan
-
-
-def _call_on_host(options: tuple[Any, ...], stream: Any, operands: Operands, launch: bool) -> Any:
-    operands = _host.with_host_numbers(operands)
-    native_call = run if launch else prepare
-    arrays = [x for x in operands if isinstance(x, Array)]
-    if isinstance(operands[Slot.a], Array) and all(x.on_gpu for x in arrays):
-        return native_call(options, stream, *operands)
-    problem = _describe(options, operands)
-    if isinstance(problem, Problem):  # the GPU's copy of the result takes out's type
-        options = tuple(Options(*options)._replace(out_dtype=problem.out.dtype.name))
-    return _host.call(problem, operands, lambda x: native_call(options, stream, *x), launch)
+    operation: Operation, values: tuple[Any, ...], given: Given, capturing: bool
+) -> tuple[Plan, _native.Program | None, list[Result], bool]:
+    options, first = operation.options(*values), given[operation.inputs[0]]
+    assert isinstance(first, Array)
+    problem, pinned = operation.describe(options, described(given)), getattr(options, "algo", None)
+    made = build(operation, problem, pinned)
+    if pinned is None:
+        made = _tuning.choose(made, capturing)
+    results = () if "out" in given else problem.results
+    allocators = [first.framework.result(x, problem.device) for x in results]
+    return made, made._program, allocators, made._reusable
 
 
 _native.connect(
@@ -75,7 +52,7 @@ _native.connect(
     stream_handle=_producers.stream_handle,
     start=_runtime.start,
     make_plan=_make_plan,
-    call_on_host=_call_on_host,
+    call_on_host=_host.call,
     status_error=status_error,
     argument_error=ArgumentError,
 )

@@ -1,77 +1,80 @@
 """Calls with host arrays: copied to the GPU and back, or evaluated by NumPy if there is none."""
 
 import functools
-import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _formula, _native, _runtime
+from . import _native, _runtime
+from ._arguments import Given, described, strided
 from ._errors import NoGpuWarning
+from ._model.steps import Step
+from ._model.strided import Strided
 from ._native import Array
-from ._planning.arguments import Operands
-from ._planning.plan import Plan
-from ._planning.problem import Problem
-from ._planning.quantization import Quantization
-from ._planning.steps import Recipe, Step
-from ._planning.strided import Slot, Strided, layout_of
+from ._operations import Operation
+from ._plan import Plan
 from ._producers import NUMPY, device_bytes
-from ._tensor import Tensor, as_numpy, reinterpreted
-
-_FACTORS = range(Slot.scale_a, Slot.beta + 1)
+from ._tensor import Tensor, as_numpy, layout_of, reinterpreted
 
 
-def with_host_numbers(operands: Operands) -> Operands:
-    """A factor that is one element on the host becomes a number."""
-    a = operands[Slot.a]
-    on_host = isinstance(a, Array) and not a.on_gpu
-
-    def number(slot: Slot, operand: Any) -> Any:
-        if slot not in _FACTORS or not isinstance(operand, Array) or operand.on_gpu:
-            return operand
-        dtype, shape, _ = layout_of(operand, slot.name)
-        if on_host and slot is Slot.scale_a and len(shape) >= 2:
-            return operand  # one row's scale is applied as many rows' are, for batch_invariant
-        # An integer scale is left for the planner to refuse: it may be a mistaken e8m0.
-        is_number = dtype.is_float or slot in (Slot.alpha, Slot.beta)
-        if math.prod(shape) != 1 or not is_number:
-            return operand
-        return as_numpy(operand).astype(complex if dtype.is_complex else float).item()
-
-    return [number(slot, operand) for slot, operand in zip(Slot, operands, strict=False)]
+class Numpy(Step):
+    """The whole call, where there is no GPU."""
 
 
 def call(
-    problem: Problem | Quantization,
-    operands: Operands,
-    on_gpu: Callable[[list[Any]], Any],
-    launch: bool,
+    operation: Operation, chosen: tuple[Any, ...], stream: Any, given: Given, launch: bool
 ) -> Any:
-    """`on_gpu` repeats the call with other operands. Without `launch`, the result is a plan."""
+    """Without `launch`, the result is a plan."""
+
+    def on_gpu(moved: Mapping[str, Any]) -> Any:
+        slots = map(moved.get, (*operation.inputs, "out"))
+        return (_native.run if launch else _native.prepare)(operation, options, stream, *slots)
+
+    def read(x: Strided) -> NDArray[Any]:
+        return as_numpy(reinterpreted(arrays[x.slot], x.dtype, x.shape, x.strides))
+
+    options, given = operation.options(*chosen), _with_numbers(operation, given)
+    arguments = described(given)
+    if arguments.device is not None and operation.inputs[0] in arguments.arrays:
+        return on_gpu(given)
+    problem = operation.describe(options, arguments)
+    arrays = {slot: x for slot, x in given.items() if isinstance(x, Array)}
+    if out := arrays.pop("out", None):  # the result comes back dense, and is copied into it
+        options = options._replace(out_dtype=arguments.arrays["out"].dtype.name)
     if _runtime.has_gpu():
-        # The result comes back dense, and is copied into `out` here.
-        staged = [_upload(as_numpy(x)) if isinstance(x, Array) else x for x in operands[: Slot.out]]
-        returned = on_gpu([*staged, None])
+        uploaded = {slot: _upload(as_numpy(x)) for slot, x in arrays.items()}
+        returned = on_gpu({**uploaded, **arguments.numbers})
         if not launch:
             return returned
         values = [x.numpy() for x in (returned if isinstance(returned, tuple) else [returned])]
     else:
         _warn_once()
         if not launch:
-            assert isinstance(problem, Problem)
-            return Plan(problem, Recipe([Step("there is no GPU, so NumPy evaluates the formula")]))
-        values = _evaluate(problem, operands)
+            reason = "there is no GPU, so NumPy evaluates the formula"
+            return Plan(operation, problem, (Numpy(reason),))
+        values = operation.evaluate(problem, read, arguments.numbers)
 
-    first, out = operands[Slot.a], operands[Slot.out]
-    if isinstance(out, Array):
+    if out:
         as_numpy(out)[...] = values[0].reshape(out.shape)
         return None
-    assert isinstance(first, Array)
+    first = arrays[operation.inputs[0]]
     made = [_in_framework(first, *pair) for pair in zip(problem.results, values, strict=True)]
     return made[0] if len(made) == 1 else tuple(made)
+
+
+def _with_numbers(operation: Operation, given: Given) -> Given:
+    """A factor that is one element on the host becomes a number."""
+    first, changed = given.get(operation.inputs[0]), dict(given)
+    on_host = isinstance(first, Array) and not first.on_gpu
+    for slot, x in given.items():
+        if isinstance(x, Array) and not x.on_gpu:
+            array = strided(x, slot)
+            if array.size == 1 and operation.is_number(array, on_host):
+                changed[slot] = (complex if array.dtype.is_complex else float)(as_numpy(x).item())
+    return changed
 
 
 def _upload(values: NDArray[Any]) -> Tensor:
@@ -91,19 +94,7 @@ def _upload(values: NDArray[Any]) -> Tensor:
 @functools.cache
 def _warn_once() -> None:
     message = f"NumPy is standing in for the GPU, slowly. {_runtime.why_no_gpu()}"
-    warnings.warn(message, NoGpuWarning, stacklevel=5)
-
-
-def _evaluate(problem: Problem | Quantization, operands: Operands) -> list[NDArray[Any]]:
-    def read(layout: Strided) -> NDArray[Any]:
-        array = operands[layout.slot]
-        assert isinstance(array, Array)
-        return as_numpy(reinterpreted(array, layout.dtype, layout.shape, layout.strides))
-
-    numbers = {s: x for s, x in zip(Slot, operands, strict=False) if isinstance(x, float | complex)}
-    if isinstance(problem, Problem):
-        return [_formula.evaluate(problem, read, numbers)]
-    return _formula.quantize(problem, read, numbers)
+    warnings.warn(message, NoGpuWarning, stacklevel=4)
 
 
 def _in_framework(like: Array, layout: Strided, values: NDArray[Any]) -> Any:

@@ -1,17 +1,17 @@
 """The extension, from native/python/module.cpp. A stream is its handle, 0 being the legacy one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
+from ._model.strided import Shape
 from ._producers import Framework
 
 constants: dict[str, int]
 WORKSPACE_BYTES: int
+SCRATCH_SLOT: int
 
-def run(options: tuple[Any, ...], stream: Any, /, *slots: Any) -> Any:
-    """The whole call. `slots` are the arguments in the order of Slot, up to out."""
-
-def prepare(options: tuple[Any, ...], stream: Any, /, *slots: Any) -> Any:
+def run(operation: Any, options: tuple[Any, ...], stream: Any, /, *inputs_and_out: Any) -> Any: ...
+def prepare(operation: Any, options: tuple[Any, ...], stream: Any, /, *inputs_and_out: Any) -> Any:
     """The plan that `run` would use."""
 
 def read(value: Any, argument: str, /) -> Array | float | complex | None: ...
@@ -31,25 +31,17 @@ class Array:
     address: int
     device: tuple[int, int]
     dtype: tuple[int, int, int]
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: Shape
+    strides: Shape
     read_only: bool
-    stream_ordered: bool
     framework: Framework
     on_gpu: bool
     span: tuple[int, int]
     def __init__(
-        self,
-        address: int,
-        device: tuple[int, int],
-        dtype: tuple[int, int, int],
-        shape: Sequence[int],
-        strides: Sequence[int],
-        read_only: bool,
-        stream_ordered: bool,
-        owner: object,
-        framework: Framework,
-    ) -> None: ...
+        self, address: int, device: tuple[int, int], read_only: bool, owner: Any, by: Framework, /
+    ) -> None:
+        """The one byte at `address`."""
+    def reinterpreted(self, dtype: tuple[int, int, int], shape: Shape, strides: Shape) -> Array: ...
     def current_stream(self) -> int: ...
     def to_capsule(self, versioned: bool, /) -> Any: ...
 
@@ -72,7 +64,7 @@ class Algorithm:
     def config(self) -> list[int]: ...
     def capability(self, attribute: int, /) -> list[int]: ...
 
-class Gemm:
+class LtMatmul:
     def __init__(
         self,
         compute_type: int,
@@ -92,14 +84,16 @@ class Gemm:
     def handles(self) -> tuple[int, int, int, int, int]:
         """The descriptor, and the layouts of A, B, C and D."""
 
-class GemmLaunch:
+Reference: TypeAlias = tuple[int, int]  # a slot and a byte offset
+
+class LtLaunch:
     def __init__(
         self,
-        gemm: Gemm,
+        matmul: LtMatmul,
         algorithm: Algorithm,
-        references: Sequence[tuple[int, int]],
-        takes_alpha: bool,
-        takes_beta: bool,
+        references: Sequence[Reference | None],
+        alpha: Sequence[int],
+        beta: Sequence[int] | None,
         /,
     ) -> None: ...
 
@@ -109,14 +103,18 @@ class KernelLaunch:
         function: int,
         grid: Sequence[int],
         block: Sequence[int],
+        cluster: int,
+        shared_bytes: int,
         overlaps_predecessor: bool,
         words: Sequence[int],
-        pointers: Sequence[tuple[int, int]],
+        pointers: Sequence[tuple[int, Reference]],
+        numbers: Sequence[tuple[int, Sequence[int]]],
+        tensor_maps: Sequence[tuple[int, tuple[Any, ...]]],  # a word, and program.h's TensorMap
         /,
     ) -> None: ...
 
 class Program:
     def __init__(
-        self, launches: Sequence[GemmLaunch | KernelLaunch], scratch_bytes: int, /
+        self, launches: Sequence[LtLaunch | KernelLaunch], scratch_bytes: int, /
     ) -> None: ...
     def run(self, device: int, addresses: Sequence[int], stream: int, /) -> None: ...

@@ -1,28 +1,33 @@
 """What differs between the frameworks whose arrays come in, and go out as results."""
 
-from __future__ import annotations
-
 import functools
 import numbers
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _dtypes, _native
-from ._dtypes import BFLOAT16, FP4, FP8
+from . import _native
 from ._errors import ArgumentError
+from ._model import dtypes
+from ._model.dtypes import BFLOAT16, FP4, FP8, UINT8
+from ._model.strided import Strided, dense_strides, round_up
 from ._native import Array, constants
-from ._planning.plan import Result
-from ._planning.strided import Strided, dense_strides, round_up
 from ._tensor import Tensor, reinterpreted
 
 _HOST = (constants["kDLCPU"], 0)
 _GPU_TYPES = (constants["kDLCUDA"], constants["kDLCUDAManaged"])
 _HOST_TYPES = (constants["kDLCPU"], constants["kDLCUDAHost"])
+
+
+class Result(NamedTuple):
+    """How the warm call makes one result: allocate(), and after the launch wrap(array, stream)."""
+
+    allocate: Callable[[], Any]
+    wrap: Callable[[Array, int | None], Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +102,8 @@ def _in_bytes(
 
 def device_bytes(device: int, size: int) -> Array:
     memory = _native.Memory(device, size)
-    dtype = (constants["kDLUInt"], 8, 1)
-    return Array(
-        memory.address, (_GPU_TYPES[0], device), dtype, (size,), (1,), False, False, memory, BARE
-    )
+    start = Array(memory.address, (_GPU_TYPES[0], device), False, memory, BARE)
+    return reinterpreted(start, UINT8, (size,), (1,))
 
 
 def _own_result(result: Strided, device: int | None) -> Result:
@@ -124,7 +127,7 @@ def _export_dlpack(array: Any, stream: int | None) -> Any:
 
 def _export_numpy(array: NDArray[Any], _: int | None, framework: Framework | None = None) -> Array:
     """Not through __dlpack__, which refuses ml_dtypes' types."""
-    dtype = _dtypes.parse(array.dtype.name, "its dtype")
+    dtype = dtypes.parse(array.dtype.name, "its dtype")
     shape, held = array.shape, array
     if dtype is FP4:  # ml_dtypes keeps a value in each byte
         nibbles = np.atleast_1d(array).view(np.uint8)
@@ -136,18 +139,8 @@ def _export_numpy(array: NDArray[Any], _: int | None, framework: Framework | Non
             held = array.astype(dtype.numpy, order="C")
         strides = tuple(step // held.itemsize for step in held.strides)
     read_only = held is not array or not array.flags.writeable
-    described = (dtype.code, dtype.bits, 1)
-    return Array(
-        held.ctypes.data,
-        _HOST,
-        described,
-        shape,
-        strides,
-        read_only,
-        False,
-        held,
-        framework or NUMPY,
-    )
+    start = Array(held.ctypes.data, _HOST, read_only, held, framework or NUMPY)
+    return reinterpreted(start, dtype, shape, strides)
 
 
 NUMPY = Framework(

@@ -1,41 +1,19 @@
 """Loading the driver and cuBLASLt at first use, and what they say about this machine."""
 
-import ctypes
+import contextlib
 import functools
 import threading
-from dataclasses import dataclass
 from typing import Any
 
 from . import _native
 from ._errors import CudaError, NotSupportedError
+from ._model.card import Card
 from ._status import status_error
 
 INSTALL_HINT = 'Install it with: pip install "cublaslt-py[cu12]" (or [cu13])'
 _OLDEST_CUBLAS = 120800
 _NOT_INITIALIZED = 3  # what cuInit says in a child forked after the parent used CUDA
 _loading = threading.RLock()
-
-
-@dataclass(frozen=True)
-class Card:
-    name: str
-    capability: tuple[int, int]
-    multiprocessors: int
-    l2_bytes: int
-    cublas_version: int
-
-    @property
-    def is_hopper(self) -> bool:
-        return self.capability == (9, 0)
-
-    @property
-    def has_fp8(self) -> bool:
-        return self.capability >= (8, 9)
-
-    @property
-    def has_fp8_vector_scales(self) -> bool:
-        """Whether cuBLASLt takes row, column and 128-block scales here."""
-        return self.is_hopper and self.cublas_version >= 120900
 
 
 @functools.cache
@@ -134,18 +112,13 @@ def card(device: int) -> Card:
 
 def card_names() -> set[str]:
     """The machine's cards. NVML is asked because, unlike CUDA, it leaves fork() usable."""
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return set()
-    if nvml.nvmlInit_v2() != 0:
-        return set()
+    import pynvml
+
     names = set()
-    count, handle, name = ctypes.c_uint(), ctypes.c_void_p(), ctypes.create_string_buffer(256)
-    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    for index in range(count.value):
-        if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0:
-            nvml.nvmlDeviceGetName(handle, name, len(name))
-            names.add(name.value.decode())
-    nvml.nvmlShutdown()
+    with contextlib.suppress(pynvml.NVMLError):  # no driver
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # a card that this process may not see
+                names.add(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(index)))
+        pynvml.nvmlShutdown()
     return names

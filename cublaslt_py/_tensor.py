@@ -1,7 +1,5 @@
 """lt.Tensor, and native arrays as NumPy sees them."""
 
-from __future__ import annotations
-
 import ctypes
 from typing import Any
 
@@ -9,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native, _runtime
-from ._dtypes import FP4, DType
+from ._model import dtypes
+from ._model.dtypes import FP4, DType
+from ._model.strided import Shape, resized
 from ._native import Array
-from ._planning.strided import Shape, layout_of
 
 _NO_ORDERING = -1  # in DLPack, where the legacy stream is 1 or None
 
@@ -90,18 +89,27 @@ class Tensor:
                     event.make_wait(consumer)
 
 
+def view(x: Any, dtype: Any) -> Tensor:
+    """The same bytes as another dtype. If the sizes differ, the unit-stride axis changes length."""
+    array = _native.read(x, "x")
+    if not isinstance(array, _native.Array):
+        raise TypeError(f"x must be an array, not {x!r}.")
+    (old, shape, strides), new = layout_of(array, "x"), dtypes.parse(dtype, "dtype")
+    viewed = Tensor(reinterpreted(array, new, *resized(shape, strides, old.bits, new.bits, "x")))
+    viewed._ready = x._ready if isinstance(x, Tensor) else None
+    return viewed
+
+
+def layout_of(array: Array, argument: str) -> tuple[DType, Shape, Shape]:
+    """An array's type, shape and strides, counting FP4 in values where it counts pairs."""
+    dtype = dtypes.from_dlpack(array.dtype, argument)
+    if array.dtype[2] == 1:
+        return dtype, array.shape, array.strides
+    return dtype, *resized(array.shape, array.strides, 2, 1, argument)
+
+
 def reinterpreted(array: Array, dtype: DType, shape: Shape, strides: Shape) -> Array:
-    return Array(
-        array.address,
-        array.device,
-        (dtype.code, dtype.bits, 1),
-        shape,
-        strides,
-        array.read_only,
-        array.stream_ordered,
-        array,
-        array.framework,
-    )
+    return array.reinterpreted((dtype.code, dtype.bits, 1), shape, strides)
 
 
 def as_numpy(array: Array) -> NDArray[Any]:

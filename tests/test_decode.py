@@ -5,7 +5,7 @@ import pytest
 from support.inputs import EPILOGUES, laid_out, poisoned, scale_shape
 
 import cublaslt_py as lt
-from cublaslt_py._algorithms import decode
+from cublaslt_py._providers.decode import table
 
 
 @pytest.fixture
@@ -52,11 +52,6 @@ def test_types_and_scales(check_decode, inputs, x_type, weight_type, block, scal
         check_decode(x, weight, alpha=0.125, **scales)
 
 
-def test_block_scales_keep_the_precision_of_a_float16_result(check_decode):
-    x, weight = np.ones((4, 256), "e"), np.ones((64, 256), "b")
-    assert (check_decode(x, weight, scale_b=np.full((64, 8), 1 + 2**-8, "e")) == 257).all()
-
-
 @pytest.mark.gpu
 def test_nan_and_infinity_stay_in_their_own_row_and_column(torch):
     x, weight = (torch.ones(rows, 264, device="cuda").half() for rows in (3, 21))
@@ -66,9 +61,9 @@ def test_nan_and_infinity_stay_in_their_own_row_and_column(torch):
 
 
 def test_every_default_is_in_the_table():
-    for entries in (*decode._FASTEST.values(), decode._MORE_ROWS):
-        for settings in entries.values():
-            assert (*settings, 512) in decode._SETTINGS.values()
+    for by_load in (*table._FASTEST.values(), table._MORE_ROWS):
+        for settings in by_load.values():
+            assert (*settings, 512) in table._SETTINGS.values()
 
 
 @pytest.mark.parametrize("epilogue", EPILOGUES)

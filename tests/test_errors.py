@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.dlpack import Producer
+from support.dlpack import CUDA, Producer
 from support.inputs import DTYPES, POISON, poisoned
 
 import cublaslt_py as lt
@@ -114,3 +114,10 @@ def test_alpha_is_never_read_from_the_device(torch):
     with pytest.raises(lt.ArgumentError, match="dq_scale"):
         lt.matmul(a, a, alpha=a[0, 0])
     assert (lt.matmul(a, a, alpha=np.float32([2]), addend=a, beta=np.float16(3)) == 19).all()
+
+
+def test_a_misplaced_scale_of_quantize_goes_by_its_own_name():
+    held = ones(4, 1)
+    scale = Producer(held, held.ctypes.data, (4, 1), (1, 1), "fp16", device=CUDA)
+    with pytest.raises(lt.ArgumentError, match=r"^scale is on GPU 0, but x is on the host"):
+        lt.quantize(ones(4, 8), "int8", scale=scale)

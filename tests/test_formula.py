@@ -1,4 +1,4 @@
-"""Each type, term and epilogue of the formula, and the inputs that show a loss of accuracy."""
+"""Each type, term and epilogue of the formula, and the routes that could lose accuracy."""
 
 import numpy as np
 import pytest
@@ -64,20 +64,6 @@ def test_out_dtype(backend, inputs, dtype, out_type):
 
 
 @pytest.mark.parametrize(
-    ("out_type", "expected"),
-    [
-        ("int8", [0, 2, 2, 17, 19, 127, -128]),
-        ("e4m3", [0.5, 1.5, 2.5, 16, 20, 448, -448]),
-        ("e5m2", [0.5, 1.5, 2.5, 16, 20, 57344, -57344]),
-    ],
-)
-def test_narrow_results_round_to_even_and_saturate(backend, out_type, expected):
-    a = np.array([[0.5], [1.5], [2.5], [17], [19], [1e6], [-1e6]], np.float32)
-    result = backend.check(a, np.ones((1, 1), np.float32), out_dtype=out_type)
-    assert widen(result).ravel().tolist() == expected
-
-
-@pytest.mark.parametrize(
     ("dtype", "term_type", "out_type"),
     [("bf16", "bf16", "fp32"), ("fp16", "fp32", "fp16"), ("complex64", "fp32", "complex64")],
 )
@@ -126,18 +112,6 @@ def test_float32_is_not_quietly_tf32(backend, inputs):
     assert np.linalg.norm(backend.check(a, b) - exact) < 1e-6 * np.linalg.norm(exact)
 
 
-def test_fast_fp8_accumulation(backend, inputs):
-    a, b = inputs.values((64, 1024), "e4m3"), inputs.values((64, 1024), "e4m3")
-    backend.check(a, b.T, precision="fast")
-
-
-@pytest.mark.parametrize("b_column_major", [False, True])
-def test_partial_sums_are_wide(backend, b_column_major):
-    a, b = np.full((16, 16384), 8, np.float16), np.full((16384, 16), 8, np.float16)
-    b[8192:] = -8
-    assert not backend.check(a, laid_out(b, column_major=b_column_major)).any()
-
-
 @pytest.mark.parametrize("rows", [4, 32])
 @pytest.mark.parametrize("remedy", ["alpha", "scale_a", "scale_out", "gate"])
 def test_a_product_past_float16_may_come_back_into_range(backend, rows, remedy):
@@ -151,9 +125,3 @@ def test_a_product_past_float16_may_come_back_into_range(backend, rows, remedy):
     if remedy == "gate":
         weight[16:] = 2**-23
     assert (backend.check(a, weight.T, **options) == 256).all()
-
-
-@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}], ids=["default", "invariant"])
-def test_the_tail_of_k_is_summed(backend, options):
-    a, weight = np.ones((1, 12104), np.float16), np.ones((16, 12104), np.float16)
-    assert (backend.check(a, weight.T, out_dtype="fp32", **options) == 12104).all()

@@ -1,13 +1,16 @@
 """Compiling the kernels with NVRTC, which needs no GPU, and their cache on disk."""
 
+import re
+
 import numpy as np
 import pytest
 from support.backends import Simulated
 from support.inputs import Inputs
 
 import cublaslt_py as lt
-from cublaslt_py._kernels import compiler, launches
+from cublaslt_py._kernels import compiler
 
+NAMES = ["pack", "finish", "quantize", "decode"]
 ELF = b"\x7fELF"
 
 
@@ -19,25 +22,55 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def kernels():
-    """One specialisation of each, taken from real plans."""
-    backend, inputs, found = Simulated(), Inputs(), {}
+    """One specialisation of each. The simulated backend compiles every one that a test plans."""
+    backend, inputs, launches = Simulated(), Inputs(), []
     weight, scale = inputs.values((64, 256), "fp4"), inputs.scales((64, 16), "e4m3")
     for rows in (4, 200):
         x = inputs.values((rows, 256))
         backend.check(x, weight.T, scale_b=scale.T, epilogue="swiglu", out_dtype="e4m3")
-        found.update(zip(backend.kinds, backend.steps, strict=True))
+        launches += backend.launches
     backend.quantize(x, "e5m2", block=(1, 128))
-    decode = launches.decode_launch(found["decode"], launches.DecodeSettings(1, 1, 8, 4, 2048))
-    others = map(launches.launch_for, (found["pack"], found["finish"], *backend.steps))
-    return {launch.name: launch.kernel for launch in (decode, *others)}
+    return {launch.path.stem: launch.kernel for launch in (*launches, *backend.launches)}
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)], ids=str)
-@pytest.mark.parametrize("name", ["pack", "finish", "quantize", "decode"])
+@pytest.mark.parametrize("name", NAMES)
 def test_kernels_compile(kernels, name, capability):
     image = compiler.cubin(kernels[name], capability)
     assert image.startswith(ELF)
     assert f".text.{name}".encode() in image
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("mistake", ["two swapped", "one left out", "the last left out"])
+def test_arguments_that_are_not_the_kernels_do_not_compile(kernels, name, mistake):
+    first, second, *rest = kernels[name].members
+    members, message = {
+        "two swapped": ((second, first, *rest), f"Python passes {second} as word 0"),
+        "one left out": ((first, *rest), f"Python passes {rest[0]} as word 1"),
+        "the last left out": ((first, second, *rest[:-1]), f"Python passes {len(rest) + 1} words"),
+    }[mistake]
+    with pytest.raises(lt.NotSupportedError, match=re.escape(message)):
+        compiler.cubin(kernels[name]._replace(members=members), (9, 0))
+
+
+def test_settings_that_a_kernel_cannot_take_do_not_compile(kernels):
+    parameters = dict(kernels["decode"].parameters) | {"TILES": 4, "TOKEN_TILES": 4, "WARPS": 16}
+    with pytest.raises(lt.NotSupportedError, match="fit in shared memory"):
+        compiler.cubin(kernels["decode"]._replace(parameters=tuple(parameters.items())), (9, 0))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_file_opens_with_the_names_that_it_is_given(kernels, name):
+    kernel = kernels[name]
+    files, paths = compiler._sources(kernel.path.parent), [kernel.path.name]
+    for path in paths:
+        paths += re.findall(r'#include "(.*)"', files[path.encode()].decode())
+    openings, code = zip(*(files[x.encode()].decode().split("\n#", 1) for x in paths), strict=True)
+    used = {x for x, _ in kernel.parameters} & set(re.findall(r"\w+", "".join(code)))
+    unexplained = {x.removesuffix("Runs") for x in used} - set(re.findall(r"\w+", str(openings)))
+    assert len(used) > 5
+    assert unexplained == set()
 
 
 @pytest.mark.parametrize("a_is_column_major", [False, True])
@@ -49,7 +82,7 @@ def test_a_new_m_needs_no_other_kernel(a_is_column_major):
         a = np.asfortranarray(a) if a_is_column_major else a
         backend.check(a, b, epilogue="silu")
         assert backend.kinds == ["pack", "pack", "gemm", "finish"]
-        needed.add(tuple(launches.launch_for(s).kernel for s in backend.steps if s.kind != "gemm"))
+        needed.add(tuple(launch.kernel for launch in backend.launches))
     assert len(needed) == 1
 
 

@@ -7,8 +7,8 @@ from support.backends import Simulated
 
 import cublaslt_py as lt
 from cublaslt_py import _native, _runtime
-from cublaslt_py._algorithms.cublaslt import CublasProvider
 from cublaslt_py._native import constants
+from cublaslt_py._providers.cublaslt.table import CublasTable
 
 # cublasLtMatrixLayoutAttribute_t, with each one's size in bytes.
 LAYOUT_FIELDS = {
@@ -35,15 +35,15 @@ def descriptors(a, b, **options):
     backend = Simulated()
     backend.check(a, b, **options)
     (step,) = backend.steps
-    gemm = CublasProvider(step, 0).gemm
+    matmul = CublasTable(step, backend.problem, backend.card).matmul
 
     def setting(name, size=4):
         attribute = constants[f"CUBLASLT_MATMUL_DESC_{name}"]
-        return read_back("cublasLtMatmulDescGetAttribute", gemm.handles()[0], attribute, size)
+        return read_back("cublasLtMatmulDescGetAttribute", matmul.handles()[0], attribute, size)
 
     return setting, [
         [read_back("cublasLtMatrixLayoutGetAttribute", handle, *x) for x in LAYOUT_FIELDS.values()]
-        for handle in gemm.handles()[1:]
+        for handle in matmul.handles()[1:]
     ]
 
 
@@ -73,7 +73,7 @@ def test_a_refusal_by_cublas_is_a_readable_error():
     matrix = (constants["CUDA_R_32F"], 8, 8, 8, 0, 16)
     compute, no_such_attribute = constants["CUBLAS_COMPUTE_32F"], 9999
     with pytest.raises(lt.CublasError, match=r"cublasLtMatmulDescSetAttribute.*Try") as caught:
-        _native.Gemm(compute, matrix[0], [(no_such_attribute, 1)], [], [matrix] * 4, 1)
+        _native.LtMatmul(compute, matrix[0], [(no_such_attribute, 1)], [], [matrix] * 4, 1)
     assert (caught.value.status, caught.value.status_name) == (7, "CUBLAS_STATUS_INVALID_VALUE")
 
 

@@ -48,7 +48,7 @@ def test_batch_invariant_calls_round_at_the_same_points_for_every_m(inputs, dtyp
         scale_a = block and inputs.scales(scale_shape((m, 256), block))
         backend.check(inputs.values((m, 256), dtype), weight.T, scale_a=scale_a, **options)
         (gemm,) = (step for step in backend.steps if step.kind == "gemm")
-        routes.add((gemm.a.dtype, gemm.out.dtype, gemm.epilogue, gemm.scale_a is None))
+        routes.add((gemm.a.dtype, gemm.out.dtype, gemm.terms.epilogue, gemm.scale_a is None))
     assert len(routes) == 1
 
 

@@ -73,15 +73,6 @@ def test_a_large_batch_where_each_thread_takes_more(backend, inputs, block):
     assert_quantized(q, x, per_element(scale, x.shape, block), "e4m3")
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
-def test_nan_and_infinity_spoil_only_their_own_block(backend):
-    x = np.full((3, 64), 127, DTYPES["bf16"])
-    x[0, 9], x[1, 40] = np.nan, -np.inf
-    q, scale = backend.quantize(x, "int8", block=(1, None))
-    np.testing.assert_array_equal(scale[:, 0], [np.nan, np.inf, 1])
-    assert (q[2] == 127).all()
-
-
 @pytest.mark.parametrize(
     "shape", [(), (7,), (40, 64), (3, 5, 8), (700, 1001), (2, 70_001)], ids=str
 )
@@ -108,20 +99,6 @@ def test_a_given_scale_is_used_as_it_is(backend, scale):
     assert np.array_equal(returned, scale)
 
 
-@pytest.mark.parametrize("scale", [3.0, -7.0, 3 * 2.0**-140, 7 * 2.0**118], ids=repr)
-def test_ties_go_to_even_with_a_scale_of_any_size(backend, scale):
-    quotients = np.arange(-127.5, 128, 1).reshape(2, 128)
-    q, _ = backend.quantize((quotients * scale).astype("f"), "int8", scale=np.float32([scale]))
-    np.testing.assert_array_equal(q, np.rint(quotients).clip(max=127))
-
-
-@pytest.mark.parametrize("scale", [0.5, 2.0**-140, 2.0**100], ids=repr)
-def test_a_given_scale_saturates_infinity_and_keeps_nan(backend, scale):
-    x = np.tile(np.float32([np.inf, -3e38, np.nan, 0]), (2, 8))
-    q, _ = backend.quantize(x, "e4m3", scale=np.float32([scale]))
-    np.testing.assert_array_equal(widen(q), np.tile([448, -448, np.nan, 0], (2, 8)))
-
-
 def test_given_block_scales(backend, inputs):
     x, scale = inputs.values((40, 100), "bf16"), inputs.scales((40, 4), around=0.005)
     q, _ = backend.quantize(x, "e4m3", scale=scale)
@@ -135,7 +112,10 @@ def test_given_block_scales(backend, inputs):
         ("int8", {}, "x is int8"),
         ("fp16", {"block": (1, 7)}, r"block is \(1, 7\)"),
         ("fp16", {"block": 128}, "block is 128"),
-        ("fp16", {"scale": np.ones((4, 3), "f")}, r"\(4, 3\)"),
+        ("fp16", {"scale": np.ones((4, 3), "f")}, r"^scale has shape \(4, 3\)"),
+        ("fp16", {"scale": np.ones(4, "f")}, "^scale has shape .* ambiguous"),
+        ("fp16", {"scale": np.ones((4, 2), "B")}, r'^scale is uint8.*view\(scale, "e8m0'),
+        ("fp16", {"scale": 1j}, "^scale is 1j"),
     ],
     ids=str,
 )

@@ -1,7 +1,5 @@
 """The cublaslt-py command."""
 
-from __future__ import annotations
-
 import io
 import sys
 from collections.abc import Sequence

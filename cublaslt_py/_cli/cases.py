@@ -1,7 +1,5 @@
 """A problem as the command's options describe it, and sweeps over those options."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
@@ -10,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import _dtypes
 from .._errors import ArgumentError
-from .._planning.problem import EPILOGUES, PRECISIONS
+from .._model import dtypes
+from .._model.problem import EPILOGUES, PRECISIONS
 
 MAX_CASES = 100_000
 MAX_FILE_BYTES = 16_000_000
@@ -68,7 +66,7 @@ def _one_of(*names: str, **meanings: object) -> Callable[[str], Any]:
 
 
 def _parse_dtype(text: str) -> str:
-    return _dtypes.parse(text.lower(), "the type").name
+    return dtypes.parse(text.lower(), "the type").name
 
 
 def _parse_optional_dtype(text: str) -> str | None:

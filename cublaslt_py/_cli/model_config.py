@@ -1,14 +1,12 @@
 """The linear layers of a transformer, from its Hugging Face config.json."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .._errors import ArgumentError
-from .._planning.strided import ceil_div
+from .._model.strided import ceil_div
 from .cases import OPTIONS, Case, expand, flag, parse_size, read_text
 
 DEFAULT_ROWS = [1, 8, 32, 128, 512, 2048]

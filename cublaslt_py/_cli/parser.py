@@ -1,7 +1,5 @@
 """The command line's grammar and help."""
 
-from __future__ import annotations
-
 import argparse
 import math
 from collections.abc import Callable, Sequence

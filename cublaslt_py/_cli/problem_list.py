@@ -1,7 +1,5 @@
 """Reads problems from a CSV file, as people type them and spreadsheets save them."""
 
-from __future__ import annotations
-
 import csv
 import difflib
 import io

@@ -1,7 +1,5 @@
 """cublaslt-py profile"""
 
-from __future__ import annotations
-
 import importlib.util
 from argparse import Namespace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Verifies and times the chosen algorithms of each case."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import fnmatch
@@ -14,12 +12,12 @@ from typing import Any
 import numpy as np
 from rich.progress import Progress
 
-from .._algorithms.algo import Algo
 from .._errors import ArgumentError, Error, NotSupportedError
-from .._planning.plan import Plan
-from .._planning.problem import Problem
+from .._model.algo import Algo
+from .._model.problem import Problem
+from .._plan import Plan
 from .._tuning.bench import Bench
-from .._tuning.results import CONFIGURATION
+from .._tuning.results import ALGO_FIELDS
 from .cases import Case
 from .report import Row
 from .selection import plan_of, problem_of
@@ -88,21 +86,21 @@ class Profiler:
 
     def _verify(self, bench: Bench, case: Case, algo: Algo) -> Row:
         try:
-            sampled = bench.result(algo, *bench.operands.sample)
+            sampled = bench.result(algo, *bench.inputs.sample)
         except Error as error:
             return _refusal(case, algo, error)
         if self._options.no_verify:
             return Row(case, algo, "not verified")
-        return Row(case, algo, "passed" if bench.operands.matches(sampled) else "incorrect")
+        return Row(case, algo, "passed" if bench.inputs.matches(sampled) else "incorrect")
 
 
 def _parse_filter(text: str) -> tuple[str, list[str]]:
     field, _, patterns = text.lower().partition("=")
     field = field.strip().replace("-", "_")
-    if field not in CONFIGURATION or not patterns or "=" in patterns:
+    if field not in ALGO_FIELDS or not patterns or "=" in patterns:
         raise ArgumentError(
             f"--filter {text} is not FIELD=LIST. Give one --filter for each field, out of "
-            f"{', '.join(CONFIGURATION)}."
+            f"{', '.join(ALGO_FIELDS)}."
         )
     return field, [pattern.strip() for pattern in patterns.split(",")]
 
@@ -116,7 +114,7 @@ def _time(bench: Bench, default: Algo, heat: Sequence[Row], floor: float | None)
     runners = {r.algo: r for r in heat if r.algo and r.disposition in ("passed", "not verified")}
     field = list(dict.fromkeys([default, *runners]))
     times = bench.race(field, _enough)
-    operations, size = _work(bench.operands.problem)
+    operations, size = _work(bench.inputs.problem)
     for algo, seconds in zip(field, times, strict=True):
         if row := runners.get(algo):
             row.microseconds, row.gain = seconds * 1e6, times[0] / seconds
@@ -162,12 +160,12 @@ def _file_stem(case: Case) -> str:
 
 
 def _save_tensors(bench: Bench, algo: Algo, path: Path) -> None:
-    operands, problem = bench.operands, bench.operands.problem
-    inputs = [array for array in problem.arrays if array is not problem.out]
-    tensors: dict[str, Any] = {array.slot.name: operands.whole(array) for array in inputs}
+    inputs, problem = bench.inputs, bench.inputs.problem
+    arrays = [array for array in problem.arrays if array is not problem.out]
+    tensors: dict[str, Any] = {array.slot: inputs.whole(array) for array in arrays}
     everything = map(np.arange, (problem.batches, problem.m, problem.out.columns))
     tensors["result"] = bench.result(algo, *everything)
     # NumPy's files cannot hold the types of ml_dtypes.
     tensors = {name: x.astype(np.float32) if x.itemsize < 4 else x for name, x in tensors.items()}
-    tensors |= zip(("batches", "rows", "columns"), operands.sample, strict=True)
-    np.savez(path, algo=str(algo), expected=operands.expected, **tensors)
+    tensors |= zip(("batches", "rows", "columns"), inputs.sample, strict=True)
+    np.savez(path, algo=str(algo), expected=inputs.expected, **tensors)

@@ -1,7 +1,5 @@
 """The profiler's rows, as a table, CSV, JSON and a plot."""
 
-from __future__ import annotations
-
 import collections
 import csv
 import dataclasses
@@ -14,7 +12,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from .._algorithms.algo import Algo
+from .._model.algo import Algo
 from .._tuning.results import configuration
 from .cases import Case
 from .terminal import printable

@@ -1,17 +1,16 @@
 """From the command's options to cases, and from a case to its problem and plan."""
 
-from __future__ import annotations
-
 from argparse import Namespace
-from typing import Any
 
-from .. import _dtypes, _native, _producers, _runtime
-from .._dtypes import BFLOAT16, E4M3, FLOAT32, FP4, DType
+from .. import _runtime
 from .._errors import ArgumentError, NotSupportedError
-from .._planning import arguments
-from .._planning.plan import Plan, build
-from .._planning.problem import Problem
-from .._planning.strided import Shape, Slot, ceil_div, dense_strides
+from .._model import dtypes
+from .._model.arguments import Arguments
+from .._model.dtypes import BFLOAT16, E4M3, FLOAT32, FP4, DType
+from .._model.problem import Problem
+from .._model.strided import Shape, Strided, ceil_div
+from .._operations.matmul import MATMUL, arguments
+from .._plan import Plan, build
 from .cases import OPTIONS, Case, expand, parse_sweep
 from .model_config import model_cases
 from .problem_list import read_problem_list
@@ -43,41 +42,41 @@ def check_device(device: int) -> None:
 
 
 def plan_of(case: Case, device: int) -> Plan:
-    return build(problem_of(case, device))
+    return build(MATMUL, problem_of(case, device))
 
 
 def problem_of(case: Case, device: int) -> Problem:
     """What matmul would make of dense arrays of this description. It needs no GPU."""
-    a, b = (_dtypes.parse(name or case.dtype, "dtype") for name in (case.dtype, case.weight_dtype))
+    a, b = (dtypes.parse(name or case.dtype, "dtype") for name in (case.dtype, case.weight_dtype))
     batch = (case.batch,) if case.batch > 1 else ()
     if case.batch * max(case.m * case.k, case.n * case.k, case.m * case.n) > _MAX_ELEMENTS:
         raise ArgumentError("An array would have over 2^48 elements.")
-    shapes: dict[Slot, tuple[DType, Shape]] = {
-        Slot.a: (a, (*batch, case.m, case.k)),
-        Slot.b: (b, (*batch, case.n, case.k)),
+    shapes: dict[str, tuple[DType, Shape]] = {
+        "a": (a, (*batch, case.m, case.k)),
+        "b": (b, (*batch, case.n, case.k)),
     }
     if case.bias:
-        shapes[Slot.bias] = (_bias_type(a, case.out_dtype), (case.n,))
-    for slot, dtype, rows in ((Slot.scale_a, a, case.m), (Slot.scale_b, b, case.n)):
+        shapes["bias"] = (_bias_type(a, case.out_dtype), (case.n,))
+    for slot, dtype, rows in (("scale_a", a, case.m), ("scale_b", b, case.n)):
         if case.scales and dtype.bits <= 8:
-            shapes[slot] = _scale(case.scales, dtype, rows, case.k, slot is Slot.scale_b)
+            shapes[slot] = _scale(case.scales, dtype, rows, case.k, slot == "scale_b")
 
-    operands: list[Any] = [None] * (Slot.out + 1)
+    arrays = {}
     for slot, (dtype, shape) in shapes.items():
-        if case.layout == "kn" and slot in (Slot.b, Slot.scale_b):
+        if case.layout == "kn" and slot in ("b", "scale_b"):
             shape = (*shape[:-2], shape[-1], shape[-2])
-        operands[slot] = _placeholder(dtype, shape, device)
+        arrays[slot] = Strided.dense(slot, dtype, shape)
     options = arguments.Options(
         epilogue=case.epilogue,
         transpose_b=case.layout == "nk",
         out_dtype=case.out_dtype,
         precision=case.precision,
     )
-    return arguments.describe(options, operands)
+    return arguments.describe(options, Arguments(device, arrays))
 
 
 def _bias_type(a: DType, out: str | None) -> DType:
-    dtype = _dtypes.parse(out, "out_dtype") if out else arguments.default_out_dtype(a, plain=False)
+    dtype = dtypes.parse(out, "out_dtype") if out else arguments.default_out_dtype(a, plain=False)
     return dtype if dtype.bits >= 16 else BFLOAT16
 
 
@@ -87,18 +86,3 @@ def _scale(kind: str, dtype: DType, rows: int, k: int, is_weight: bool) -> tuple
     if dtype is FP4:
         return E4M3, (rows, ceil_div(k, 16))
     return FLOAT32, (ceil_div(rows, 128 if is_weight else 1), ceil_div(k, 128))
-
-
-def _placeholder(dtype: DType, shape: Shape, device: int) -> _native.Array:
-    """An aligned array with no memory behind it."""
-    return _native.Array(
-        address=256,
-        device=(_native.constants["kDLCUDA"], device),
-        dtype=(dtype.code, dtype.bits, 1),
-        shape=shape,
-        strides=dense_strides(shape),
-        read_only=True,
-        stream_ordered=False,
-        owner=None,
-        framework=_producers.BARE,
-    )

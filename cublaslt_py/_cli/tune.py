@@ -1,7 +1,5 @@
 """cublaslt-py tune"""
 
-from __future__ import annotations
-
 import sys
 from argparse import Namespace
 
@@ -52,7 +50,7 @@ def run(options: Namespace) -> int:
     return 1 if failures else 0
 
 
-def _summary(entry: results.Entry) -> str:
+def _summary(entry: results.Finding) -> str:
     if entry.algo == entry.default:
         return f"{entry.microseconds:.1f} us, and the default stays"
     return f"{entry.microseconds:.1f} us, {entry.gain:.2f}x the default's speed, with {entry.algo}"

@@ -1,1 +1,1 @@
-"""This library's own kernels: their sources, compilation and launches."""
+"""The compiler, Launch and the headers that all kernels share; pack, finish and quantize."""

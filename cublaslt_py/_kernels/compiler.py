@@ -16,40 +16,47 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class Kernel(NamedTuple):
-    """A .cu file's name, and the C++ types (as strings) and constants that specialise it."""
+    """A .cu file, and what specialises it. Its function has the file's name."""
 
-    name: str
-    parameters: tuple[tuple[str, str | int], ...]
+    path: Path
+    parameters: tuple[tuple[str, str | int], ...]  # C++ types, `Scope::enumerators` and integers
+    members: tuple[str, ...]  # of its struct Arguments: each 64-bit word that Python passes
+    architecture: str = ""  # the suffix of one such as sm_90a
 
     def source(self) -> str:
         lines = ['#include "types.cuh"']
         for name, value in self.parameters:
-            is_type = isinstance(value, str)
-            lines.append(
-                f"using {name} = {value};" if is_type else f"constexpr int {name} = {value:d};"
-            )
-        return "\n".join([*lines, f'#include "{self.name}.cu"', ""])
+            text = value if isinstance(value, str) else int(value)
+            is_type = isinstance(text, str) and "::" not in text
+            lines.append(f"{'using' if is_type else 'constexpr auto'} {name} = {text};")
+        lines.append(f'#include "{self.path.name}"')
+        lines += (f"ASSERT_WORD({i}, {member});" for i, member in enumerate(self.members))
+        return "\n".join([*lines, f"ASSERT_WORDS({len(self.members)});", ""])
 
 
 @functools.cache
-def function(kernel: Kernel, device: int) -> int:
+def function(kernel: Kernel, device: int, shared_bytes: int) -> int:
     """The loaded kernel's handle. Needs a DeviceScope. Never unloaded: a graph may hold it."""
-    module = _runtime.driver_call(
-        "cuModuleLoadData", cubin(kernel, _runtime.card(device).capability)
-    )
-    return int(_runtime.driver_call("cuModuleGetFunction", module, kernel.name.encode()))
+    from cuda.bindings.driver import CUfunction_attribute
+
+    image = cubin(kernel, _runtime.card(device).capability)
+    module = _runtime.driver_call("cuModuleLoadData", image)
+    loaded = _runtime.driver_call("cuModuleGetFunction", module, kernel.path.stem.encode())
+    if shared_bytes:
+        limit = CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _runtime.driver_call("cuFuncSetAttribute", loaded, limit, shared_bytes)
+    return int(loaded)
 
 
 def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+    name = kernel.path.stem
     if capability < _OLDEST_CAPABILITY:
         raise NotSupportedError(
-            f"This call needs the {kernel.name} kernel, which needs compute capability 8.0; this "
-            "GPU has {}.{}. Use contiguous float operands, with bias, ReLU or GELU.".format(
-                *capability
-            )
+            f"This call needs the {name} kernel, which needs compute capability 8.0; this GPU has "
+            "{}.{}. Use contiguous float operands, with bias, ReLU or GELU.".format(*capability)
         )
-    identity = repr((kernel, capability, _toolchain()))
-    path = _cache_directory() / f"{kernel.name}-{hashlib.sha256(identity.encode()).hexdigest()}"
+    identity = repr((kernel[1:], capability, _toolchain(kernel.path.parent)))
+    path = _cache_directory() / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()}"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         digest, image = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
@@ -71,19 +78,21 @@ def _cache_directory() -> Path:
 
 
 @functools.cache
-def _sources() -> dict[bytes, bytes]:
-    return {p.name.encode(): p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.cu*"))}
+def _sources(folder: Path) -> dict[bytes, bytes]:
+    """The shared headers, and a kernel's own folder."""
+    paths = sorted({*Path(__file__).parent.glob("*.cuh"), *folder.glob("*.cu*")})
+    return {path.name.encode(): path.read_bytes() for path in paths}
 
 
 @functools.cache
-def _toolchain() -> tuple[str, list[int]]:
-    _runtime.library_path("nvrtc")
-    return hashlib.sha256(b"".join(_sources().values())).hexdigest(), _nvrtc("nvrtcVersion")
+def _toolchain(folder: Path) -> tuple[str, list[int]]:
+    return hashlib.sha256(b"".join(_sources(folder).values())).hexdigest(), _nvrtc("nvrtcVersion")
 
 
 def _nvrtc(name: str, *arguments: Any) -> list[Any]:
     from cuda.bindings import nvrtc
 
+    _runtime.library_path("nvrtc")
     status, *outputs = getattr(nvrtc, name)(*arguments)
     if status != 0:
         raise NotSupportedError(f"{name} gave {status.name}")
@@ -91,16 +100,11 @@ def _nvrtc(name: str, *arguments: Any) -> list[Any]:
 
 
 def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
-    files = _sources()
-    options = [b"--std=c++17", b"-default-device", b"--gpu-architecture=sm_%d%d" % capability]
-    (program,) = _nvrtc(
-        "nvrtcCreateProgram",
-        kernel.source().encode(),
-        b"specialised.cu",
-        len(files),
-        list(files.values()),
-        list(files),
-    )
+    files = _sources(kernel.path.parent)
+    target = "sm_{}{}{}".format(*capability, kernel.architecture)
+    options = [b"--std=c++17", b"-default-device", f"--gpu-architecture={target}".encode()]
+    headers = len(files), list(files.values()), list(files)
+    (program,) = _nvrtc("nvrtcCreateProgram", kernel.source().encode(), b"specialised.cu", *headers)
 
     def output(kind: str) -> bytes:
         buffer = bytearray(_nvrtc(f"nvrtcGet{kind}Size", program)[0])
@@ -113,7 +117,8 @@ def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     except NotSupportedError as error:
         log = output("ProgramLog").decode().rstrip("\0")
         raise NotSupportedError(
-            f"NVRTC cannot compile {kernel} ({error}). A new GPU may need a newer NVRTC.\n{log}"
+            f"NVRTC cannot compile {kernel.path.name} for {target} with {dict(kernel.parameters)} "
+            f"({error}). A new GPU may need a newer NVRTC.\n{log}"
         ) from None
     finally:
         _nvrtc("nvrtcDestroyProgram", program)

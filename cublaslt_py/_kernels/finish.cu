@@ -1,6 +1,8 @@
-// Applies the formula to a product of type Product, or to a constant where that is Absent.
-// A thread writes WIDTH columns of HEIGHT rows.
+// Applies the formula to a product.
+// Given: Product, or Absent for a constant; WIDTH columns by HEIGHT rows for each thread to write.
 #include "formula.cuh"
+
+static_assert(WIDTH * sizeof(Out) <= 16, "a run is one store");
 
 struct Arguments {
   Shape shape;  // of out
@@ -28,9 +30,9 @@ struct Line {
     }
   }
 
-  __device__ void write(const Arguments& in, const Numbers& numbers) const {
+  __device__ void write(const Arguments& in) const {
     if (run.first >= run.last) return;
-    in.formula.write<WIDTH>(numbers, run, [&](const Run&, int half) {
+    in.formula.write<WIDTH>(run, [&](const Run&, int half) {
       Values<WIDTH> values;
 #pragma unroll
       for (Value& value : values.at) value = convert<Value>(float(in.constant));
@@ -45,8 +47,7 @@ constexpr bool IS_LIGHT =
     HEIGHT == 1 && !present<Addend> && !present<DqScale> && !(GATED && present<ScaleB>);
 constexpr int BLOCKS = sizeof(Value) > 4 ? 2 : IS_LIGHT ? 6 : 4;
 
-extern "C" __global__ void __launch_bounds__(256, BLOCKS)
-    finish(const Arguments in, const Numbers numbers) {
+extern "C" __global__ void __launch_bounds__(256, BLOCKS) finish(const Arguments in) {
   const int64 column = (int64{blockIdx.x} * blockDim.x + threadIdx.x) * WIDTH;
   wait_for_predecessor();
   for (int64 flat = blockIdx.z; flat < in.shape.batches; flat += gridDim.z) {
@@ -57,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(256, BLOCKS)
 #pragma unroll
       for (int i = 0; i < HEIGHT; ++i) lines[i].read(in, batch, row + i, column);
 #pragma unroll
-      for (const Line& line : lines) line.write(in, numbers);
+      for (const Line& line : lines) line.write(in);
     }
   }
 }

@@ -1,31 +1,30 @@
 // All of the formula that follows the product, for finish and decode.
-// Needs the types Value and Real, to compute in; Out; one type for each term, or Absent; their
-// Runs; and the constants EPILOGUE, HOST_FACTOR and HOST_SCALE_OUT.
+// Given: Out; ScaleA, ScaleB, DqScale, Addend, Bias and ScaleOut, which may be Absent; Value and
+// its Real, to compute in; ACTIVATION; and the flags GATED, HOST_FACTOR and HOST_SCALE_OUT.
 #pragma once
 
 #include "memory.cuh"
+
+static_assert(is_complex<Value> == is_complex<Out>, "a complex result needs complex values");
 
 template <int N>
 struct Values {
   Value at[N];
 };
 
-enum Epilogue { none, relu, gelu, gelu_erf, silu, swiglu, geglu };
-constexpr bool GATED = Epilogue(EPILOGUE) == swiglu || Epilogue(EPILOGUE) == geglu;
-
 __device__ inline float times_sigmoid(float x, float y) { return __fdividef(x, 1 + __expf(-y)); }
 __device__ inline double times_sigmoid(double x, double y) { return x / (1 + exp(-y)); }
 
-template <Epilogue KIND, class T>
+template <class T>
 __device__ T activate(T x) {
-  if constexpr (KIND == relu) {
+  if constexpr (ACTIVATION == Activation::relu) {
     return x < 0 ? 0 : x;
-  } else if constexpr (KIND == gelu || KIND == geglu) {
+  } else if constexpr (ACTIVATION == Activation::gelu) {
     // (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its precision where tanh nears -1.
     return times_sigmoid(x, T(1.5957691216057308) * x * (1 + T(0.044715) * x * x));
-  } else if constexpr (KIND == gelu_erf) {
+  } else if constexpr (ACTIVATION == Activation::gelu_erf) {
     return x / 2 * erfc(x * T(-0.7071067811865476));
-  } else if constexpr (KIND == silu || KIND == swiglu) {
+  } else if constexpr (ACTIVATION == Activation::silu) {
     return times_sigmoid(x, x);
   } else {
     return x;
@@ -38,15 +37,15 @@ __device__ T host_number(complex128 number) {
   if constexpr (!is_complex<T>) return T(number.re);
 }
 
-template <int N, class T, int RUNS>
+template <int N, class T, Runs RUNS>
 __device__ Packed<T, N> read_term(const Matrix<T, RUNS>& term, const Run& run) {
   if constexpr (present<T>) return term.template read<N>(run);
   return {};
 }
 
 // values[i] = operation(values[i], the term's element i), if the call has that term.
-template <class As, class T, int N, class Operation>
-__device__ void combine(Values<N>& values, const Packed<T, N>& term, Operation operation) {
+template <class As, class T, int N, class Combine>
+__device__ void combine(Values<N>& values, const Packed<T, N>& term, Combine operation) {
   if constexpr (present<T>) {
 #pragma unroll
     for (int i = 0; i < N; ++i) values.at[i] = operation(values.at[i], convert<As>(term[i]));
@@ -62,30 +61,30 @@ struct Formula {
   Matrix<ScaleOut, ScaleOutRuns> scale_out;
   Matrix<Out, OutRuns> out;
   int64 width;  // of out; a gate's second half starts there
+  complex128 host_factor, beta, host_scale_out;
 
   // Writes one run of out. product(run, half) gives the product's values for it.
   template <int N, class Product>
-  __device__ void write(const Numbers& numbers, const Run& run, Product product) const {
-    Values<N> values = linear_part<N>(numbers, run, 0, product);
+  __device__ void write(const Run& run, Product product) const {
+    Values<N> values = linear_part<N>(run, 0, product);
 #pragma unroll
-    for (Value& value : values.at) value = activate<Epilogue(EPILOGUE)>(value);
+    for (Value& value : values.at) value = activate(value);
     if constexpr (GATED) {
       Run second = run;
       second.column += width;
-      const Values<N> gates = linear_part<N>(numbers, second, 1, product);
+      const Values<N> gates = linear_part<N>(second, 1, product);
 #pragma unroll
       for (int i = 0; i < N; ++i) values.at[i] = values.at[i] * gates.at[i];
     }
     combine<Real>(values, read_term<N>(scale_out, run), [](Value x, Real y) { return x / y; });
     out.write(run, converted<Out, N>([&](int i) {
-                return HOST_SCALE_OUT ? values.at[i] / Real(numbers.scale_out) : values.at[i];
+                return HOST_SCALE_OUT ? values.at[i] / Real(host_scale_out.re) : values.at[i];
               }));
   }
 
  private:
   template <int N, class Product>
-  __device__ Values<N> linear_part(const Numbers& numbers, const Run& run, int half,
-                                   Product product) const {
+  __device__ Values<N> linear_part(const Run& run, int half, Product product) const {
     // Asked for before the product is waited for, so that the waits overlap.
     const auto row_scales = read_term<N>(scale_a, run);
     const auto column_scales = read_term<N>(scale_b, run);
@@ -97,11 +96,11 @@ struct Formula {
     combine<Real>(values, read_term<N>(dq_scale, run), multiply);
     if constexpr (HOST_FACTOR) {
 #pragma unroll
-      for (Value& value : values.at) value = value * host_number<Value>(numbers.alpha);
+      for (Value& value : values.at) value = value * host_number<Value>(host_factor);
     }
-    const Value beta = host_number<Value>(numbers.beta);
+    const Value weight = host_number<Value>(beta);
     combine<Value>(values, read_term<N>(addend, run),
-                   [=](Value x, Value y) { return x + beta * y; });
+                   [=](Value x, Value y) { return x + weight * y; });
     combine<Value>(values, biases, [](Value x, Value y) { return x + y; });
     return values;
   }

@@ -1,13 +1,11 @@
-// Strided arrays, and wide reads and writes of them. Needs RANK, the number of batch axes.
+// Strided arrays, and wide reads and writes of them.
+// Given: RANK, the number of batch axes. With each array's type, such as Out, come its OutRuns.
 #pragma once
 
 #include "types.cuh"
 
-// Kernel arguments are 64-bit words, in the order in which launches.py writes them.
-
-struct Numbers {
-  complex128 alpha, beta;
-  double scale_out;
+struct alignas(64) TensorMap {
+  uint64 words[16];
 };
 
 struct Batch {
@@ -135,17 +133,13 @@ struct Run {
   __device__ bool has(int i) const { return i >= first && i < last; }
 };
 
-// What is known of all of an array's runs at compile time. A branch between two ways to read would
-// wait for each load before the next could start. Mirrors launches.py.
-enum Runs { unknown, repeated, consecutive, whole_and_aligned };
-
 // Keeps the compiler from working out a rare path's addresses ahead, which costs registers.
 __device__ inline int64 opaque(int64 value) {
   asm volatile("" : "+l"(value));
   return value;
 }
 
-template <class T, int RUNS = unknown>
+template <class T, Runs RUNS = unknown>
 struct Matrix {
   T* data;
   int64 row_stride, column_stride;

@@ -1,14 +1,19 @@
-// Copies Source to Out: any strides, zero padding, and a block scale to multiply or divide by.
-// A thread moves a tile of HEIGHT rows by WIDTH columns. Where the source's dense axis runs down
-// the rows, it is read TRANSPOSED, and the tile turns in registers.
+// Copies an array: any strides, zero padding, and a block scale to multiply or divide by.
+// Given: Source and Out; Value and its Real, to compute in; the tile of HEIGHT rows by WIDTH
+// columns that a thread moves, TRANSPOSED in registers where the source is dense down its rows;
+// a Scale, or Absent, for each 2^ROW_SHIFT rows by 2^COLUMN_SHIFT columns; and whether it DIVIDES.
 #include "memory.cuh"
+
+static_assert(WIDTH <= 16 && (COLUMN_SHIFT == 0 || COLUMN_SHIFT >= 4), "no run crosses two blocks");
+static_assert(!DIVIDES || sizeof(Out) == 1, "Divisor is exact enough only for 8 bits");
 
 struct Arguments {
   Shape shape;  // of out
   int64 source_rows, source_columns;
   Matrix<Source, SourceRuns> source;
-  Matrix<Scale> scale;  // one value for 2^ROW_SHIFT rows by 2^COLUMN_SHIFT columns
+  Matrix<Scale> scale;
   Matrix<Out, OutRuns> out;
+  complex128 host_scale;  // to divide by, where Scale is Absent
 };
 
 struct Tile {
@@ -27,18 +32,17 @@ struct Tile {
   __device__ Source at(int i, int j) const { return TRANSPOSED ? lines[j][i] : lines[i][j]; }
 };
 
-constexpr int SPAN =
-    COLUMN_SHIFT < 4 ? 1 << COLUMN_SHIFT : 16;  // of a run's columns, for one scale
+constexpr int SPAN = COLUMN_SHIFT == 0 ? 1 : 16;  // of a run's columns, for one scale
 
 template <class S>
-__device__ Real scale_at(const Arguments& in, const Matrix<S>& scales, const Numbers& numbers,
-                         const Batch& batch, int64 row, int64 column) {
+__device__ Real scale_at(const Arguments& in, const Matrix<S>& scales, const Batch& batch,
+                         int64 row, int64 column) {
   if constexpr (present<S>) {
     if (row >= in.source_rows || column >= in.source_columns) return 1;
     const int64 index = scales.index(batch, row >> ROW_SHIFT, column >> COLUMN_SHIFT);
     return convert<Real>(scales.element(index));
   }
-  return Real(numbers.scale_out);
+  return Real(in.host_scale.re);
 }
 
 // One scale, ready to be applied to many values.
@@ -61,7 +65,7 @@ struct Scaling {
 };
 
 extern "C" __global__ void __launch_bounds__(256, TRANSPOSED || sizeof(Value) > 4 ? 3 : 5)
-    pack(const Arguments in, const Numbers numbers) {
+    pack(const Arguments in) {
   const int64 column = (int64{blockIdx.x} * blockDim.x + threadIdx.x) * WIDTH;
   wait_for_predecessor();
   if (column >= in.shape.columns) return;
@@ -79,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(256, TRANSPOSED || sizeof(Value) > 
         Scaling scalings[(WIDTH + SPAN - 1) / SPAN];
 #pragma unroll
         for (int j = 0; j < WIDTH; j += SPAN) {
-          const Real scale = scale_at(in, in.scale, numbers, batch, row + i, column + j);
+          const Real scale = scale_at(in, in.scale, batch, row + i, column + j);
           scalings[j / SPAN] = {scale, Divisor(scale)};
         }
         const auto value_at = [&](int j) { return scalings[j / SPAN](tile.at(i, j)); };

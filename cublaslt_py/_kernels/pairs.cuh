@@ -1,4 +1,4 @@
-// Pairs of 16-bit floats in one register, as tensor cores take them, and decoding into them.
+// Pairs of 16-bit floats in one register, as tensor cores take them, and dequantizing into them.
 #pragma once
 
 #include "types.cuh"
@@ -51,7 +51,7 @@ __device__ Pair biased_fp4_pair(uint32 word, int i) {
 
 // Pair i of the values of type T in one word, exactly. FP4's pair i is values i and i + 4.
 template <class Half, class T>
-__device__ Pair decode_pair(uint32 word, int i) {
+__device__ Pair dequantized_pair(uint32 word, int i) {
   constexpr bool to_float16 = same<Half, float16>;
   if constexpr (same<T, Half>) {
     return word;

@@ -1,15 +1,19 @@
-// Finds each block's scale and, unless Out is Absent, writes the block divided by it.
-// A team of blockDim.x by blockDim.y threads takes a block, in runs of WIDTH columns, which are
-// dense and aligned. A thread keeps its first HELD runs in registers and reads any others twice.
+// Finds each block's scale, and writes the block divided by it.
+// Given: Source; Scale; Out, or Absent to write only scales; the WIDTH of a run of columns, which
+// is dense and aligned; and how many runs are HELD in a thread's registers. It reads others twice.
+// A team of blockDim.x by blockDim.y threads takes a block.
 // A team's size is a power of two, and one larger than a warp is alone in its thread block.
 #include "memory.cuh"
+
+static_assert(same<Scale, float> && sizeof(Out) == 1, "float32 scales, for values of 8 bits");
+static_assert(WIDTH == 1 || SourceRuns == whole_and_aligned, "runs are loaded whole");
 
 struct Arguments {
   Shape shape;  // of scale
   int64 rows, columns, block_rows, block_columns;
   int64 largest;  // 0 asks for the magnitude itself
   Matrix<Source, SourceRuns> source;
-  Matrix<float> scale;
+  Matrix<Scale> scale;
   Matrix<Out, OutRuns> out;
 };
 
@@ -73,7 +77,7 @@ struct Cursor {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 1) quantize(const Arguments in, const Numbers) {
+extern "C" __global__ void __launch_bounds__(1024, 1) quantize(const Arguments in) {
   // Batches are part of the grid: around a loop over them, the compiler spills addresses.
   const uint64 block = uint64{blockIdx.x} * blockDim.z + threadIdx.z;
   const uint64 line = block / uint32(in.shape.columns), flat = line / uint32(in.shape.rows);

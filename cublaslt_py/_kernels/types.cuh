@@ -1,4 +1,4 @@
-// The element types, by their Python names, and the conversions between them.
+// The names that Python may specialise a kernel with, and conversions between the element types.
 // NVRTC finds no toolkit headers on a machine without a toolkit, so none is used.
 #pragma once
 
@@ -22,6 +22,22 @@ struct float8_e8m0fnu { uint8 bits; };
 struct float4_e2m1fn { uint8 bits; };  // one value; memory holds two to a byte
 struct Absent {};  // the type of an array that the call does not have
 // clang-format on
+
+enum class Activation { none, relu, gelu, gelu_erf, silu };
+
+// How the elements that a thread takes from a row lie in memory, where that is known for all rows.
+// A branch between two ways to read would wait for each load before the next could start.
+enum Runs { unknown, repeated, consecutive, whole_and_aligned };
+
+// A kernel's one parameter is a struct Arguments of 64-bit words. These follow its source, and
+// hold it to the words that Python passes. NVRTC has no offsetof.
+#define ASSERT_WORD(index, member)                                                                \
+  static_assert(                                                                                  \
+      __INTADDR__(&((Arguments*)0)->member) == 8 * index && sizeof(((Arguments*)0)->member) == 8, \
+      "Python passes " #member " as word " #index)
+#define ASSERT_WORDS(count)                                         \
+  static_assert(sizeof(Arguments) - 8 * count < alignof(Arguments), \
+                "Python passes " #count " words")
 
 template <class Real>
 struct Complex {

@@ -1,7 +1,5 @@
 """Runs one problem's algorithms on scratch memory, to check them and to time them."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import random
@@ -13,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _runtime
-from .._algorithms.algo import Algo
 from .._errors import ArgumentError, CublasError, NotSupportedError
-from .._planning.plan import Plan
-from .._planning.strided import WIDEST_ALIGNMENT, Slot, Strided, ceil_div, round_up
-from .operands import Indices, Operands, offsets
+from .._model.algo import Algo
+from .._model.strided import WIDEST_ALIGNMENT, Strided, ceil_div, round_up
+from .._plan import Plan
+from .inputs import Indices, RandomInputs, offsets
 from .stream import Stream
 
 CANDIDATE_ERRORS = (ArgumentError, CublasError, NotSupportedError)
@@ -34,7 +32,7 @@ class Bench:
     def __init__(self, plan: Plan, resources: contextlib.ExitStack) -> None:
         problem = plan.problem.simplified()
         assert problem.device is not None
-        self.operands = Operands(problem)
+        self.inputs = RandomInputs(problem)
         self._plan, self._device = plan, problem.device
         self._stream = Stream(problem.device, resources)
 
@@ -44,7 +42,7 @@ class Bench:
         self._copies = max(min(wanted, MAX_CALLS, ceil_div(self._cold_bytes, self._copy_bytes)), 1)
         # Weights too small or too scattered to push each other out get help.
         self._sweep = self._stream.allocate(self._cold_bytes) if self._copies < wanted else None
-        self._addresses = [0] * len(Slot)
+        self._addresses: dict[str, int] = {}
         for array in problem.arrays:
             self._place(array)
         self._rough_seconds = self._once(plan)
@@ -71,12 +69,12 @@ class Bench:
         return [statistics.median(samples) for samples in times]
 
     def is_correct(self, algo: Algo) -> bool:
-        return self.operands.matches(self.result(algo, *self.operands.sample))
+        return self.inputs.matches(self.result(algo, *self.inputs.sample))
 
     def result(self, algo: Algo, batches: Indices, rows: Indices, columns: Indices) -> NDArray[Any]:
         """Runs an algorithm into poisoned memory, and fetches the chosen elements."""
-        out = self.operands.problem.out
-        lowest = self._addresses[Slot.out] - out.reach[0] * out.dtype.itemsize
+        out = self.inputs.problem.out
+        lowest = self._addresses[out.slot] - out.reach[0] * out.dtype.itemsize
         self._stream.set_bytes(lowest, out.span_bytes, 0xFF)
         self._run(self._plan._with(algo))
         where = offsets(out, batches, rows, columns)
@@ -92,19 +90,21 @@ class Bench:
 
     def _place(self, array: Strided) -> None:
         """Gives an array memory of its own, with its real alignment and no better."""
-        size = self._copies * self._copy_bytes if array.slot is Slot.b else array.span_bytes
+        problem = self.inputs.problem
+        size = self._copies * self._copy_bytes if array is problem.b else array.span_bytes
         before = array.reach[0] * array.dtype.bits // 8
         lowest = self._stream.allocate(size + WIDEST_ALIGNMENT)
         lowest += (array.alignment - before - lowest) % WIDEST_ALIGNMENT
         self._addresses[array.slot] = lowest + before
-        if array.slot is not Slot.out:
-            self._stream.repeat(lowest, size, self.operands.block_bytes(array))
+        if array is not problem.out:
+            self._stream.repeat(lowest, size, self.inputs.block_bytes(array))
 
     def _run(self, plan: Plan, calls: int = 1) -> None:
         assert plan._program is not None
-        addresses = self._addresses.copy()
         for call in range(calls):
-            addresses[Slot.b] = self._addresses[Slot.b] + call % self._copies * self._copy_bytes
+            placed = self._addresses.copy()
+            placed[self.inputs.problem.b.slot] += call % self._copies * self._copy_bytes
+            addresses = [placed.get(slot, 0) for slot in plan._operation.slots]
             plan._program.run(self._device, addresses, self._stream.handle)
 
     def _once(self, plan: Plan) -> float:

@@ -1,11 +1,9 @@
 """Which other row counts a result serves."""
 
-from __future__ import annotations
-
-from .._algorithms.algo import Algo, sides
-from .._planning.problem import Problem
-from .._planning.strided import ceil_div, round_up
-from .results import Entry
+from .._model.algo import Algo, sides
+from .._model.problem import Problem
+from .._model.strided import ceil_div, round_up
+from .results import Finding
 
 
 def bucket(m: int) -> int:
@@ -14,7 +12,7 @@ def bucket(m: int) -> int:
     return round_up(m, max(octave // 8, min(octave, 8)))
 
 
-def serves(entry: Entry, problem: Problem, default: Algo) -> bool:
+def serves(entry: Finding, problem: Problem, default: Algo) -> bool:
     """Whether the winner at `entry.m` rows can be expected to beat `default` on `problem`."""
 
     def runs_the_same_grid(algo: Algo) -> bool:

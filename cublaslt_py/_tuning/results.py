@@ -1,7 +1,5 @@
 """The results file. docs/tuning.md describes its format."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os
@@ -11,20 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from .. import _runtime
-from .._algorithms.algo import Algo
 from .._errors import TuningFileError
-from .._planning.problem import Problem
+from .._model.algo import Algo
+from .._model.problem import Problem
 
 FORMAT = "cublaslt-py tuning"
 VERSION = 1
 MAX_BYTES = 64_000_000
 LOCK_SECONDS = 60
 
-CONFIGURATION = [field.name for field in dataclasses.fields(Algo) if field.compare]
+# Version 1's fields, frozen: the file does not follow the classes that it is read into.
+ALGO_FIELDS = {"provider": str, "id": int, "tile": str, "stages": str, "cluster": str}
+ALGO_FIELDS |= dict.fromkeys(("split_k", "reduction", "swizzle", "custom", "inner_shape"), int)
+_FIELDS: dict[str, type] = {"card": str, "cublas": int, "problem": str, "m": int, "algo": Algo}
+_FIELDS |= {"microseconds": float, "default": Algo, "default_microseconds": float}
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class Finding:
     """What tuning one problem found. `algo` is `default` where nothing beat it."""
 
     card: str
@@ -53,10 +55,10 @@ def key_of(problem: Problem) -> tuple[str, int, str, int]:
 
 
 def configuration(algo: Algo) -> dict[str, Any]:
-    return {name: getattr(algo, name) for name in CONFIGURATION}
+    return {name: getattr(algo, name) for name in ALGO_FIELDS}
 
 
-def read(path: Path) -> list[Entry]:
+def read(path: Path) -> list[Finding]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -68,7 +70,7 @@ def read(path: Path) -> list[Entry]:
     except OSError as error:
         raise TuningFileError(f"Cannot read the tuning file {path}: {error.strerror}.") from None
     try:
-        return _decode(data)
+        return _parse(data)
     except ValueError as error:
         raise TuningFileError(
             f"Cannot use the tuning file {path}: {error}. It was left as it is; "
@@ -76,7 +78,7 @@ def read(path: Path) -> list[Entry]:
         ) from None
 
 
-def merge(path: Path, entries: Iterable[Entry]) -> list[Entry]:
+def merge(path: Path, entries: Iterable[Finding]) -> list[Finding]:
     """Adds entries to a file, made if need be, and returns all that it then holds."""
     from filelock import FileLock, Timeout
 
@@ -88,7 +90,7 @@ def merge(path: Path, entries: Iterable[Entry]) -> list[Entry]:
             stored = {entry.key: entry for entry in read(path)} if exists else {}
             merged = stored | {entry.key: entry for entry in entries}
             if merged != stored or not exists:
-                _replace(path, _encode(merged[key] for key in sorted(merged)))
+                _replace(path, _serialize(merged[key] for key in sorted(merged)))
     except Timeout as error:
         raise TuningFileError(
             f"Cannot save {path}: another process has held {error.lock_file} for {LOCK_SECONDS} s."
@@ -114,12 +116,13 @@ def _replace(path: Path, data: bytes) -> None:
     draft.replace(path)
 
 
-def _encode(entries: Iterable[Entry]) -> bytes:
-    document = {"format": FORMAT, "version": VERSION, "entries": [vars(e) for e in entries]}
+def _serialize(entries: Iterable[Finding]) -> bytes:
+    records = [{name: getattr(entry, name) for name in _FIELDS} for entry in entries]
+    document = {"format": FORMAT, "version": VERSION, "entries": records}
     return json.dumps(document, indent=2, default=configuration).encode() + b"\n"
 
 
-def _decode(data: bytes) -> list[Entry]:
+def _parse(data: bytes) -> list[Finding]:
     if len(data) > MAX_BYTES:
         raise ValueError("it is over the limit of 64 MB")
     if not data.strip():
@@ -138,29 +141,25 @@ def _decode(data: bytes) -> list[Entry]:
         )
     if version != VERSION or not isinstance(document.get("entries"), list):
         raise ValueError(f'it needs "version": {VERSION} and a list of "entries"')
-    return [_record(Entry, item, f"entry {i}") for i, item in enumerate(document["entries"], 1)]
+    items = enumerate(document["entries"], 1)
+    return [Finding(**_record(_FIELDS, item, f"entry {i}")) for i, item in items]
 
 
-def _record(kind: Any, item: object, where: str) -> Any:
-    """Builds an Entry or an Algo from a JSON object that has exactly its fields."""
-    types = {
-        field.name: str(getattr(field.type, "__name__", field.type))
-        for field in dataclasses.fields(kind)
-        if field.compare
-    }
+def _record(types: dict[str, type], item: object, where: str) -> dict[str, Any]:
+    """The values of a JSON object that has exactly these fields."""
     if not isinstance(item, dict):
         raise ValueError(f"{where} is not an object")
     if odd := sorted(types.keys() ^ item.keys()):
         raise ValueError(f"{where} {'lacks the' if odd[0] in types else 'has a'} field {odd[0]!r}")
-    return kind(**{name: _value(types[name], item[name], f"{where}'s {name}") for name in types})
+    return {name: _value(types[name], item[name], f"{where}'s {name}") for name in types}
 
 
-def _value(kind: str, value: Any, where: str) -> Any:
-    if kind == "Algo":
-        return _record(Algo, value, where)
-    if kind == "str":
+def _value(kind: type, value: Any, where: str) -> Any:
+    if kind is Algo:
+        return Algo(**_record(ALGO_FIELDS, value, where))
+    if kind is str:
         valid, wanted = type(value) is str, "text"
-    elif kind == "int":
+    elif kind is int:
         valid, wanted = type(value) is int and abs(value) < 2**31, "a whole number under 2^31"
     else:
         valid, wanted = type(value) in (int, float) and 0 < value < 1e12, "a positive time"

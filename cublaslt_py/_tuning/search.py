@@ -1,7 +1,5 @@
 """Chooses which of thousands of algorithms to time, and which one wins."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import heapq
@@ -11,8 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from .._algorithms.algo import Algo
-from .estimate import Workload
+from .._model.algo import Algo
 
 MARGIN = 1.02  # how much faster than the default a winner must be
 SCREENING_SHARE = 0.8  # of the time; the rest is for the finalists
@@ -26,6 +23,7 @@ SAME_TILE_PENALTY = 1.06  # on the estimate, for each earlier variant of a tile
 NEIGHBOUR_PENALTY = 1.004  # on a candidate's time, for each of its neighbours already tried
 
 _VARIED = ("tile", "stages", "cluster", "split_k", "swizzle", "custom", "inner_shape")
+Estimate = Callable[[Algo], float | None]
 
 
 class Judge(Protocol):
@@ -48,7 +46,7 @@ class Outcome(NamedTuple):
 
 def search(
     judge: Judge,
-    workload: Workload,
+    estimate: Estimate,
     suggested: Sequence[Algo],
     table: Sequence[Algo],
     deadline: float,
@@ -57,7 +55,7 @@ def search(
     """`suggested` starts with the default, which stays unless a correct algorithm beats it."""
     default = suggested[0]
     screening_ends = deadline - (1 - SCREENING_SHARE) * (deadline - clock())
-    times = _screen(judge, suggested, shortlist(workload, suggested, table), screening_ends, clock)
+    times = _screen(judge, suggested, shortlist(estimate, suggested, table), screening_ends, clock)
 
     def contenders() -> Iterator[Algo]:
         for algo in sorted(times, key=times.__getitem__):
@@ -84,9 +82,9 @@ def search(
     return Outcome(winner, times[winner], times[default])
 
 
-def shortlist(workload: Workload, suggested: Sequence[Algo], table: Sequence[Algo]) -> list[Algo]:
+def shortlist(estimate: Estimate, suggested: Sequence[Algo], table: Sequence[Algo]) -> list[Algo]:
     """The plausible algorithms, likeliest first, with many tiles before many variants of one."""
-    estimates = [(workload.cycles(algo), algo) for algo in table]
+    estimates = [(estimate(algo), algo) for algo in table]
     least = min((cycles for cycles, _ in estimates if cycles is not None), default=1.0)
     # The kinds of kernel that the heuristic passes over are mostly those made for older cards.
     favoured = {(algo.provider, algo.id) for algo in suggested}

@@ -1,7 +1,5 @@
 """The process's tuning results, and the blocks that add to them."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -12,16 +10,13 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .. import _native, _runtime
 from .._errors import ArgumentError, CudaError, TuningFileError
+from .._plan import Plan
 from . import results
 from .buckets import bucket, serves
-from .results import Entry
-
-if TYPE_CHECKING:
-    from .._planning.plan import Plan
+from .results import Finding
 
 ENVIRONMENT_VARIABLE = "CUBLASLT_PY_TUNING"
 
@@ -30,14 +25,14 @@ ENVIRONMENT_VARIABLE = "CUBLASLT_PY_TUNING"
 class _Block:
     path: Path | None
     seconds: float
-    used: set[Entry] = dataclasses.field(default_factory=set)
+    used: set[Finding] = dataclasses.field(default_factory=set)
 
     def save(self) -> None:
         if self.path is not None:
             results.merge(self.path, self.used.copy())
 
 
-_known: dict[tuple[str, int, str, int], dict[int, Entry]] = {}  # by card, cuBLAS, problem, bucket
+_known: dict[tuple[str, int, str, int], dict[int, Finding]] = {}  # by card, cuBLAS, problem, bucket
 _blocks: list[_Block] = []
 _timing = threading.Lock()  # two searches at once would spoil each other's times
 
@@ -73,8 +68,10 @@ def load_tuning(path: str | os.PathLike[str]) -> int:
 
 def choose(plan: Plan, capturing: bool) -> Plan:
     """The plan to run in place of the default `plan`. Needs a DeviceScope."""
+    if plan.algo is None:
+        return plan
     _load_environment()
-    if not (_known or _blocks) or plan.algo is None:
+    if not (_known or _blocks):
         return plan
     entry = _nearest(plan)
     blocks = _blocks.copy()
@@ -92,7 +89,7 @@ def choose(plan: Plan, capturing: bool) -> Plan:
     return plan
 
 
-def _tune_once(plan: Plan, blocks: list[_Block]) -> Entry | None:
+def _tune_once(plan: Plan, blocks: list[_Block]) -> Finding | None:
     from .tuner import tune
 
     with _timing:
@@ -112,13 +109,13 @@ def _tune_once(plan: Plan, blocks: list[_Block]) -> Entry | None:
     return entry
 
 
-def _nearest(plan: Plan) -> Entry | None:
+def _nearest(plan: Plan) -> Finding | None:
     card, cublas, problem, m = results.key_of(plan.problem)
     entries = list(_known.get((card, cublas, problem, bucket(m)), {}).values())
     return min(entries, key=lambda entry: abs(entry.m - m), default=None)
 
 
-def _remember(entries: Iterable[Entry], *, replace: bool = True) -> None:
+def _remember(entries: Iterable[Finding], *, replace: bool = True) -> None:
     for entry in entries:
         by_rows = _known.setdefault((entry.card, entry.cublas, entry.problem, bucket(entry.m)), {})
         if replace or entry.m not in by_rows:
@@ -134,7 +131,7 @@ def _load_environment() -> None:
             raise TuningFileError(f"{ENVIRONMENT_VARIABLE}: {error}") from None
 
 
-def _read_for_this_machine(path: Path) -> list[Entry]:
+def _read_for_this_machine(path: Path) -> list[Finding]:
     entries = results.read(path)
     here = {(name, _runtime.cublas_version()) for name in _runtime.card_names()}
     usable = [entry for entry in entries if (entry.card, entry.cublas) in here]

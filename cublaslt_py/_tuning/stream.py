@@ -1,7 +1,5 @@
 """A private stream, with the copies, graphs and stopwatch that timing needs."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any

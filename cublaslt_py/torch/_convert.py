@@ -1,7 +1,5 @@
 """Swapping a model's linear layers."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dis

@@ -1,7 +1,5 @@
 """The epilogues as torch functions, for calls that record a gradient."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 
@@ -11,7 +9,8 @@ from torch.nn import functional
 
 import cublaslt_py as lt
 
-GATES = {"swiglu": "silu", "geglu": "gelu"}
+from .._model.problem import EPILOGUES, GATES
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "gelu": functools.partial(functional.gelu, approximate="tanh"),
@@ -21,9 +20,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def check(epilogue: str | None, columns: int) -> None:
-    names = [None, *_ACTIVATIONS, *GATES]
-    if epilogue not in names:
-        raise lt.ArgumentError(f"epilogue must be one of {names}, not {epilogue!r}.")
+    if epilogue not in EPILOGUES:
+        raise lt.ArgumentError(f"epilogue must be one of {list(EPILOGUES)}, not {epilogue!r}.")
     if epilogue in GATES and columns % 2:
         raise lt.ArgumentError(
             f"epilogue {epilogue!r} multiplies two halves of the columns, so the weight needs an "

@@ -1,7 +1,5 @@
 """linear and quantize: straight to the library when they can be, through an operator otherwise."""
 
-from __future__ import annotations
-
 import numbers
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 import cublaslt_py as lt
 
+from .._model.scales import WHOLE
 from . import _epilogues, _ops
 
 _AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -50,7 +49,7 @@ def quantize(
     if not (is_intercepted(x) and isinstance(x, Tensor)):
         return lt.quantize(x, dtype, block=block, scale=scale)
     _refuse_tangents(x, scale)
-    sizes = block and [_ops.WHOLE_AXIS if size is None else size for size in block]
+    sizes = block and [WHOLE if size is None else size for size in block]  # an int[] has no None
     given = (scale, None) if isinstance(scale, Tensor) else (None, _number("scale", scale))
     results = _ops.quantize(x, _ops.torch_dtype(dtype, "dtype"), sizes, *given)
     return results[0], results[1] if scale is None else scale

@@ -1,7 +1,5 @@
 """Layers that stand in for nn.Linear."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The custom operators, through which autograd and torch.compile see the library."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -9,11 +7,12 @@ from torch import Tensor
 
 import cublaslt_py as lt
 
-from .._dtypes import parse
-from .._planning.arguments import default_out_dtype
-from ._epilogues import GATES
+from .._model.dtypes import parse
+from .._model.problem import GATES
+from .._model.scales import WHOLE
+from .._operations.matmul.arguments import SCALES, default_out_dtype
+from .._operations.quantize import new_scale_layout
 
-WHOLE_AXIS = 2**31  # stands for None in a block, as an operator's list holds only ints
 _REMEDY = "Detach the inputs, or call under torch.no_grad()."
 
 
@@ -36,31 +35,11 @@ def torch_dtype(dtype: Any, argument: str) -> torch.dtype:
     "Scalar? beta=None, float? divisor=None, str? epilogue=None, ScalarType? out_dtype=None, "
     "str precision='default', bool batch_invariant=False) -> Tensor",
 )
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    addend: Tensor | None,
-    scale_a: Tensor | None,
-    scale_b: Tensor | None,
-    dq_scale: Tensor | None,
-    scale_out: Tensor | None,
-    *,
-    divisor: float | None = None,
-    **options: Any,
-) -> Tensor:
-    result: Tensor = lt.linear(
-        x,
-        weight,
-        bias,
-        addend=addend,
-        scale_a=scale_a,
-        scale_b=scale_b,
-        dq_scale=dq_scale,
-        scale_out=divisor if scale_out is None else scale_out,
-        **options,
-    )
-    return result
+def linear(x: Tensor, weight: Tensor, *terms: Any, divisor: Any = None, **options: Any) -> Any:
+    options |= zip(("bias", "addend", *SCALES), terms, strict=True)
+    if options["scale_out"] is None:
+        options["scale_out"] = divisor
+    return lt.linear(x, weight, **options)
 
 
 @linear.register_fake
@@ -160,7 +139,7 @@ def quantize(
 ) -> list[Tensor]:
     """The values, and the scale unless it was given: an operator may not return its input."""
     given = divisor if scale is None else scale
-    sizes = block and tuple(None if size == WHOLE_AXIS else size for size in block)
+    sizes = block and tuple(None if size == WHOLE else size for size in block)
     values, made = lt.quantize(x, dtype, block=sizes, scale=given)
     return [values, made] if given is None else [values]
 
@@ -172,19 +151,5 @@ def _quantize_results(
     values = x.new_empty(x.shape, dtype=dtype)
     if any(scale is not None for scale in given):
         return [values]
-    if block is None:
-        return [values, x.new_empty((), dtype=torch.float32)]
-    *batch, rows, columns = (1, 1, *x.shape)[-max(x.ndim, 2) :]
-    rows, columns = (
-        1 if size == WHOLE_AXIS else (extent + size - 1) // size
-        for extent, size in zip((rows, columns), block, strict=True)
-    )
-    # cuBLASLt reads two kinds of block scale in layouts of its own.
-    if tuple(block) == (1, 128):
-        layout = x.new_empty((columns, *batch, rows)).movedim(0, -1)
-    elif tuple(block) == (128, 128):
-        layout = x.new_empty((*batch, rows, (columns + 3) // 4 * 4))
-    else:
-        layout = x.new_empty((*batch, rows, columns))
-    shape = (*batch, rows, columns)
-    return [values, x.new_empty_strided(shape, layout.stride(), dtype=torch.float32)]
+    layout = new_scale_layout(x.shape, None if block is None else tuple(block))
+    return [values, x.new_empty_strided(*layout, dtype=torch.float32)]

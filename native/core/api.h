@@ -37,6 +37,7 @@ namespace lt {
   X(cuStreamIsCapturing)          \
   X(cuStreamSynchronize)          \
   X(cuStreamWaitEvent)            \
+  X(cuTensorMapEncodeTiled)       \
   X(cuThreadExchangeStreamCaptureMode)
 
 // Opaque structs grew in cuBLAS 13.2, so descriptors come from *Create and never from *Init.

@@ -81,10 +81,10 @@ Entry::Entry(const Device& device) : workspace_(device) {
   LT_CALL(cublasLtCreate, &handle_);
 }
 
-cublasLtMatmulDesc_t Entry::descriptor(const Operation& operation) {
-  auto found = descriptors_.find(operation);
+cublasLtMatmulDesc_t Entry::descriptor(const Attributes& attributes) {
+  auto found = descriptors_.find(attributes);
   if (found == descriptors_.end()) {
-    found = descriptors_.emplace(operation, make_descriptor(operation)).first;
+    found = descriptors_.emplace(attributes, make_descriptor(attributes)).first;
   }
   return found->second.get();
 }

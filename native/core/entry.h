@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <map>
 
-#include "core/operation.h"
+#include "core/descriptor.h"
 #include "core/workspace.h"
 
 namespace lt {
@@ -20,7 +20,7 @@ class Entry {
   [[nodiscard]] cublasLtMatmulPreference_t preference() const { return preference_.get(); }
   Workspace& workspace() { return workspace_; }
   // A descriptor holds the bias and scale pointers of a call, so threads cannot share it.
-  cublasLtMatmulDesc_t descriptor(const Operation& operation);
+  cublasLtMatmulDesc_t descriptor(const Attributes& attributes);
 
  private:
   explicit Entry(const Device& device);
@@ -29,7 +29,7 @@ class Entry {
   Preference preference_;
   // Never destroyed: cublasLtDestroy synchronises the device, which would break a capture.
   cublasLtHandle_t handle_ = nullptr;
-  std::map<Operation, Descriptor> descriptors_;
+  std::map<Attributes, Descriptor> descriptors_;
 };
 
 struct Usage {

@@ -1,41 +1,86 @@
 #include "core/program.h"
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 namespace lt {
 namespace {
 
-void launch_gemm(const GemmLaunch& launch, Entry& entry, const Addresses& addresses,
-                 const Numbers& numbers, CUdeviceptr workspace, CUstream stream) {
-  GemmArguments arguments{};
+// One call's values, as the launches of its plan ask for them.
+struct Bindings {
+  const Addresses& addresses;
+  const Numbers& numbers;
+
+  [[nodiscard]] CUdeviceptr address(const Reference& reference) const {
+    return addresses.at(reference.first) + reference.second;
+  }
+
+  [[nodiscard]] std::complex<double> product(const Factors& factors) const {
+    std::complex<double> total = 1;
+    for (const std::size_t slot : factors) {
+      const std::complex<double> number = numbers.at(slot);
+      total = number.imag() == 0 ? total * number.real() : total * number;
+    }
+    return total;
+  }
+};
+
+void launch_matmul(const LtLaunch& launch, Entry& entry, const Bindings& call,
+                   CUdeviceptr workspace, CUstream stream) {
+  LtArguments arguments{};
   const std::size_t matrices = arguments.matrices.size();
   for (std::size_t i = 0; i < launch.references.size(); ++i) {
-    const auto [slot, offset] = launch.references[i];
+    const auto& reference = launch.references[i];
     (i < matrices ? arguments.matrices[i] : arguments.pointers.at(i - matrices)) =
-        addresses.at(slot) + offset;
+        reference ? call.address(*reference) : 0;
   }
-  arguments.alpha = launch.takes_alpha ? numbers.alpha : 1;
-  arguments.beta = launch.takes_beta ? numbers.beta : 0;
+  arguments.alpha = call.product(launch.alpha);
+  arguments.beta = launch.beta ? call.product(*launch.beta) : 0;
   arguments.workspace = workspace;
-  launch.gemm->run(entry, launch.algorithm, arguments, stream);
+  launch.matmul->run(entry, launch.algorithm, arguments, stream);
 }
 
-void launch_kernel(const KernelLaunch& launch, const Addresses& addresses, Numbers numbers,
-                   CUstream stream) {
+CUtensorMap encode(const TensorMap& map, const Bindings& call) {
+  constexpr std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
+  const auto& [start, swizzle, extents, strides, box] = map;
+  CUtensorMap encoded;
+  LT_CALL(cuTensorMapEncodeTiled, &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, extents.size(),
+          reinterpret_cast<void*>(call.address(start)), extents.data(), strides.data(), box.data(),
+          every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+          static_cast<CUtensorMapSwizzle>(swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return encoded;
+}
+
+void launch_kernel(const KernelLaunch& launch, const Bindings& call, CUstream stream) {
   std::array<std::int64_t, KernelLaunch::max_words> words;
   std::copy(launch.words.begin(), launch.words.end(), words.begin());
-  for (const auto& [word, slot] : launch.pointers) {
-    words.at(word) += static_cast<std::int64_t>(addresses.at(slot));
-  }
-  CUlaunchAttribute overlap{};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const auto set = [&](std::size_t word, const auto& value) {
+    std::memcpy(&words[word], &value, sizeof value);
+  };
+  for (const auto& [word, reference] : launch.pointers) set(word, call.address(reference));
+  for (const auto& [word, factors] : launch.numbers) set(word, call.product(factors));
+  for (const auto& [word, map] : launch.tensor_maps) set(word, encode(map, call));
+
+  std::array<CUlaunchAttribute, 2> attributes{};
   const auto& [grid, block] = std::tie(launch.grid, launch.block);
-  const CUlaunchConfig config{grid[0],  grid[1], grid[2], block[0], block[1],
-                              block[2], 0,       stream,  &overlap, launch.overlaps_predecessor};
-  std::array<void*, 2> parameters{words.data(), &numbers};
-  LT_CALL(cuLaunchKernelEx, &config, launch.function, parameters.data(), nullptr);
+  CUlaunchConfig config{
+      grid[0], grid[1],           grid[2], block[0], block[1], block[2], launch.shared_bytes,
+      stream,  attributes.data(), 0};
+  if (launch.overlaps_predecessor) {
+    CUlaunchAttribute& overlap = attributes[config.numAttrs++];
+    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster > 1) {
+    CUlaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {launch.cluster, 1, 1};
+  }
+  void* parameter = words.data();
+  LT_CALL(cuLaunchKernelEx, &config, reinterpret_cast<CUfunction>(launch.function), &parameter,
+          nullptr);
 }
 
 }  // namespace
@@ -43,8 +88,8 @@ void launch_kernel(const KernelLaunch& launch, const Addresses& addresses, Numbe
 Program::Program(std::vector<Launch> launches, std::size_t scratch_bytes)
     : launches_(std::move(launches)), scratch_bytes_(scratch_bytes) {
   for (const Launch& launch : launches_) {
-    if (const auto* gemm = std::get_if<GemmLaunch>(&launch)) {
-      workspace_bytes_ = std::max(workspace_bytes_, gemm->algorithm.workspace_bytes);
+    if (const auto* matmul = std::get_if<LtLaunch>(&launch)) {
+      workspace_bytes_ = std::max(workspace_bytes_, matmul->algorithm.workspace_bytes);
     } else if (std::get<KernelLaunch>(launch).words.size() > KernelLaunch::max_words) {
       throw std::length_error("a kernel's arguments are too long");
     }
@@ -55,12 +100,13 @@ void Program::run(const Device& device, Addresses addresses, const Numbers& numb
                   CUstream stream) const {
   Entry& entry = Entry::of(device);
   const Scratch scratch(entry.workspace(), scratch_bytes_ + workspace_bytes_, stream);
-  addresses[slot::scratch] = scratch.address();
+  addresses[scratch_slot] = scratch.address();
+  const Bindings call{addresses, numbers};
   for (const Launch& launch : launches_) {
-    if (const auto* gemm = std::get_if<GemmLaunch>(&launch)) {
-      launch_gemm(*gemm, entry, addresses, numbers, scratch.address() + scratch_bytes_, stream);
+    if (const auto* matmul = std::get_if<LtLaunch>(&launch)) {
+      launch_matmul(*matmul, entry, call, scratch.address() + scratch_bytes_, stream);
     } else {
-      launch_kernel(std::get<KernelLaunch>(launch), addresses, numbers, stream);
+      launch_kernel(std::get<KernelLaunch>(launch), call, stream);
     }
   }
 }

@@ -5,69 +5,57 @@
 #include <complex>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <tuple>
 #include <utility>
 #include <variant>
 #include <vector>
 
-#include "core/gemm.h"
+#include "core/lt_matmul.h"
 
 namespace lt {
 
-// A call's arguments, in the order in which Python passes them; then what it allocates.
-namespace slot {
-enum : std::uint8_t {
-  a,
-  b,
-  bias,
-  addend,
-  scale_a,
-  scale_b,
-  dq_scale,
-  scale_out,
-  alpha,
-  beta,
-  out,
-  out_scale,
-  scratch,
-  none,  // always null
-  count
-};
-constexpr std::size_t arguments = out + 1;
-}  // namespace slot
+// A slot is one of a call's inputs or outputs. Only Python knows what each means.
+constexpr std::size_t max_slots = 16;
+constexpr std::size_t scratch_slot = max_slots;
 
-using Addresses = std::array<CUdeviceptr, slot::count>;
+using Addresses = std::array<CUdeviceptr, scratch_slot + 1>;
+using Numbers = std::array<std::complex<double>, max_slots>;
 using Reference = std::pair<std::size_t, std::int64_t>;  // a slot and a byte offset
+using Factors = std::vector<std::size_t>;                // slots whose numbers are multiplied
 
-// The factors given as host numbers. Kernels take this struct as it is.
-struct Numbers {
-  std::complex<double> alpha = 1;  // times scale_a, scale_b and dq_scale
-  std::complex<double> beta = 1;
-  double scale_out = 1;
-};
-
-struct GemmLaunch {
-  std::shared_ptr<Gemm> gemm;
+struct LtLaunch {
+  std::shared_ptr<LtMatmul> matmul;
   Algorithm algorithm;
-  std::vector<Reference> references;  // A, B, C, D, then the operation's pointers
-  bool takes_alpha;
-  bool takes_beta;
+  std::vector<std::optional<Reference>> references;  // A, B, C, D, then the attributes' pointers
+  Factors alpha;
+  std::optional<Factors> beta;  // none for 0
 };
 
-// A kernel takes one struct of 64-bit words, then Numbers.
-struct KernelLaunch {
-  static constexpr std::size_t max_words = 192;
+// Bytes that the copy engine moves in boxes: their start, a CUtensorMapSwizzle, and from the dense
+// axis outwards their extents, the strides of all axes but that one, and the extents of a box.
+using TensorMap = std::tuple<Reference, int, std::vector<cuuint64_t>, std::vector<cuuint64_t>,
+                             std::vector<cuuint32_t>>;
 
-  CUfunction function;
+// A kernel takes one struct of 64-bit words. The last three fields say which words a call sets.
+struct KernelLaunch {
+  static constexpr std::size_t max_words = 256;
+
+  std::uintptr_t function;
   std::array<unsigned, 3> grid;
   std::array<unsigned, 3> block;
+  unsigned cluster;  // blocks, along x
+  unsigned shared_bytes;
   bool overlaps_predecessor;  // the kernel itself waits, with griddepcontrol.wait
   std::vector<std::int64_t> words;
-  std::vector<std::pair<std::size_t, std::size_t>> pointers;  // a word, and the slot it is in
+  std::vector<std::pair<std::size_t, Reference>> pointers;
+  std::vector<std::pair<std::size_t, Factors>> numbers;
+  std::vector<std::pair<std::size_t, TensorMap>> tensor_maps;
 };
 
 class Program {
  public:
-  using Launch = std::variant<GemmLaunch, KernelLaunch>;
+  using Launch = std::variant<LtLaunch, KernelLaunch>;
 
   Program(std::vector<Launch> launches, std::size_t scratch_bytes);
 

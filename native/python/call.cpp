@@ -13,22 +13,23 @@
 namespace lt {
 namespace {
 
-constexpr std::array<const char*, slot::out_scale + 1> slot_names{
-    "a",        "b",         "bias",  "addend", "scale_a", "scale_b",
-    "dq_scale", "scale_out", "alpha", "beta",   "out",     "the new scale"};
+constexpr std::size_t leading_arguments = 3;
 
 class Call {
  public:
-  explicit Call(PyObject* const* arguments)
-      : options_(arguments[0]), stream_argument_(arguments[1]), arguments_(arguments + 2) {}
+  Call(const Operation& operation, PyObject* const* arguments)
+      : operation_(operation),
+        options_(arguments[1]),
+        stream_argument_(arguments[2]),
+        arguments_(arguments + leading_arguments) {}
 
   py::object perform(bool launch) {
     if (!read_arguments()) {
-      return hooks().call_on_host(options_, stream_argument_, operands_to_python(), launch);
+      return hooks().call_on_host(operation_.source, options_, stream_argument_, given(), launch);
     }
     if (!driver_started()) hooks().start();
     immortal<HeldArrays>().drop_finished();
-    const Device& device = Device::get(operands_[slot::a].view.device.device_id);
+    const Device& device = Device::get(first().view.device.device_id);
     const DeviceScope scope(device);
     find_plan();
     if (!launch) return plan_->source;
@@ -44,64 +45,56 @@ class Call {
  private:
   [[nodiscard]] bool stream_given() const { return !stream_argument_.is_none(); }
 
-  // False unless `a` and every other array are on a GPU.
+  // The input that gives a call its device, its stream and its framework.
+  [[nodiscard]] const Operand& first() const { return operands_[0]; }
+
+  void read(std::size_t slot, py::handle object, Reader::Use use) {
+    reader_.read(object, operation_.slots[slot].c_str(), use, operands_[slot]);
+  }
+
+  // False unless the first input and every other array are on a GPU.
   bool read_arguments() {
     if (stream_given()) {
       stream_ = to_stream(call(hooks().stream_handle, stream_argument_));
       reader_.set_stream(stream_);
     }
-    Operand& first = operands_[slot::a];
-    reader_.read(arguments_[slot::a], slot_names[slot::a], Reader::input, first);
-    bool on_gpu = first.kind == Operand::array && first.view.on_gpu();
+    read(0, arguments_[0], Reader::input);
+    bool on_gpu = first().kind == Operand::array && first().view.on_gpu();
     if (on_gpu && !stream_given()) {
-      stream_ = first.view.producer->stream_on(first.view.device.device_id);
+      stream_ = first().view.producer->stream_on(first().view.device.device_id);
       reader_.set_stream(stream_);
     }
-    for (std::size_t index = slot::b; index < slot::arguments; ++index) {
-      Operand& operand = operands_[index];
-      reader_.read(arguments_[index], slot_names[index],
-                   index == slot::out ? Reader::output : Reader::input, operand);
-      if (operand.kind == Operand::array && !operand.view.on_gpu()) on_gpu = false;
+    for (std::size_t slot = 1; slot <= operation_.out; ++slot) {
+      read(slot, arguments_[slot], slot == operation_.out ? Reader::output : Reader::input);
+      if (operands_[slot].kind == Operand::array && !operands_[slot].view.on_gpu()) on_gpu = false;
     }
     return on_gpu;
   }
 
-  [[nodiscard]] py::list operands_to_python() const {
-    py::list list;
-    for (std::size_t index = 0; index < slot::arguments; ++index) {
-      list.append(operands_[index].to_python());
+  [[nodiscard]] py::dict given() const {
+    py::dict by_name;
+    for (std::size_t slot = 0; slot <= operation_.out; ++slot) {
+      if (operands_[slot].kind == Operand::absent) continue;
+      by_name[operation_.slots[slot].c_str()] = operands_[slot].to_python();
     }
-    return list;
+    return by_name;
   }
 
   void find_plan() {
     auto& cache = immortal<PlanCache>();
-    const Signature signature(cache.intern(options_), operands_);
+    const Signature signature(operation_, cache.intern(options_), operands_);
     plan_ = cache.find(signature);
     if (plan_) return;
     plan_ = std::make_shared<Plan>(
-        hooks().make_plan(options_, operands_to_python(), signature.overlaps(),
-                          signature.addend_starts_at_out(), is_capturing(stream_)));
-    if (plan_->source.attr("_reusable").cast<bool>()) cache.insert(signature, plan_);
+        hooks().make_plan(operation_.source, options_, given(), is_capturing(stream_)));
+    if (plan_->reusable) cache.insert(signature, plan_);
   }
 
   void allocate_results() {
     for (std::size_t i = 0; i < plan_->results.size(); ++i) {
       allocated_.at(i) = call(plan_->results[i].allocate);
-      reader_.read(allocated_[i], slot_names[slot::out + i], Reader::allocated,
-                   operands_[slot::out + i]);
+      read(operation_.out + i, allocated_[i], Reader::allocated);
     }
-  }
-
-  [[nodiscard]] Numbers numbers() const {
-    const auto value = [this](std::size_t index) {
-      const Operand& operand = operands_[index];
-      const bool is_number = operand.kind == Operand::real || operand.kind == Operand::complex;
-      return is_number ? operand.number : 1;
-    };
-    const double scales =
-        value(slot::scale_a).real() * value(slot::scale_b).real() * value(slot::dq_scale).real();
-    return {value(slot::alpha) * scales, value(slot::beta), value(slot::scale_out).real()};
   }
 
   // What the arrays' own streams need from this launch. Usually nothing.
@@ -113,9 +106,9 @@ class Call {
 
   [[nodiscard]] Ordering ordering(const Device& device) const {
     Ordering needs;
-    const Producer* producer = stream_given() ? nullptr : operands_[slot::a].view.producer;
+    const Producer* producer = stream_given() ? nullptr : first().view.producer;
     CUstream own = stream_;
-    for (std::size_t index = 0; index < operands_.size(); ++index) {
+    for (std::size_t index = 0; index < operation_.slots.size(); ++index) {
       const Operand& operand = operands_[index];
       if (operand.kind != Operand::array) continue;
       if (operand.view.producer != producer) {
@@ -124,7 +117,7 @@ class Call {
       }
       if (own != stream_ || !operand.view.stream_ordered) needs.held.push_back(operand.view.owner);
       if (own == stream_) continue;
-      if (index >= slot::out && !stream_given()) needs.after.push_back(own);
+      if (index >= operation_.out && !stream_given()) needs.after.push_back(own);
       if (!operand.ordered && std::count(needs.before.begin(), needs.before.end(), own) == 0) {
         needs.before.push_back(own);
       }
@@ -134,8 +127,10 @@ class Call {
 
   void run(const Device& device) {
     Addresses addresses{};
-    for (std::size_t index = 0; index < operands_.size(); ++index) {
-      if (operands_[index].kind == Operand::array) addresses[index] = operands_[index].view.address;
+    Numbers numbers;
+    for (std::size_t slot = 0; slot < operation_.slots.size(); ++slot) {
+      addresses[slot] = operands_[slot].view.address;
+      numbers[slot] = operands_[slot].number;
     }
     Ordering needs = ordering(device);
     const auto hold = [&] {
@@ -147,7 +142,7 @@ class Call {
     try {
       const py::gil_scoped_release unlocked;
       for (CUstream producer : needs.before) Event(producer).make_wait(stream_);
-      plan_->program->run(device, addresses, numbers(), stream_);
+      plan_->program->run(device, addresses, numbers, stream_);
       for (CUstream consumer : needs.after) Event(stream_).make_wait(consumer);
     } catch (const Failure&) {
       hold();  // earlier steps may be in flight
@@ -159,15 +154,20 @@ class Call {
   [[nodiscard]] py::object result(std::size_t i) const {
     const py::object& wrap = plan_->results[i].wrap;
     if (wrap.is_none()) return allocated_[i];
-    return wrap(operands_[slot::out + i].to_python(),
+    return wrap(operands_[operation_.out + i].to_python(),
                 stream_given() ? from_stream(stream_) : py::none());
   }
 
   [[nodiscard]] py::object results() const {
-    if (plan_->results.empty()) return py::reinterpret_borrow<py::object>(arguments_[slot::out]);
-    return plan_->results.size() == 1 ? result(0) : py::make_tuple(result(0), result(1));
+    if (plan_->results.empty())
+      return py::reinterpret_borrow<py::object>(arguments_[operation_.out]);
+    if (plan_->results.size() == 1) return result(0);
+    py::tuple all(plan_->results.size());
+    for (std::size_t i = 0; i < all.size(); ++i) all[i] = result(i);
+    return all;
   }
 
+  const Operation& operation_;
   py::handle options_;
   py::handle stream_argument_;
   PyObject* const* arguments_;
@@ -175,16 +175,19 @@ class Call {
   CUstream stream_ = nullptr;
   Operands operands_;
   std::shared_ptr<const Plan> plan_;
-  std::array<py::object, 2> allocated_;
+  std::array<py::object, max_slots> allocated_;
 };
 
 // METH_FASTCALL and not pybind11's dispatcher, which would take a third of the time to spare.
 template <bool launch>
 PyObject* entry_point(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    if (count != 2 + slot::arguments) throw py::type_error("expected options, stream and slots");
     const InCall in_call;
-    Call call(arguments);
+    const Operation* operation = count > 0 ? &Operation::of(arguments[0]) : nullptr;
+    if (!operation || static_cast<std::size_t>(count) != leading_arguments + operation->out + 1) {
+      throw py::type_error("expected an operation, options, a stream, each input and out");
+    }
+    Call call(*operation, arguments);
     try {
       return call.perform(launch).release().ptr();
     } catch (const Failure& failure) {

@@ -5,7 +5,7 @@
 
 namespace lt {
 
-// Adds `run` and `prepare`, which take (options, stream, one argument for each slot).
+// Adds `run` and `prepare`, which take (operation, options, stream, each input, out).
 void add_call_functions(py::module_& module);
 
 }  // namespace lt

@@ -1,6 +1,7 @@
 // The extension's bindings. cublaslt_py/_native.pyi describes them.
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <optional>
 #include <tuple>
 
@@ -31,22 +32,25 @@ py::tuple to_tuple(const std::array<std::int64_t, max_rank>& values, int rank) {
   return tuple;
 }
 
-Array make_array(std::uintptr_t address, std::pair<int, int> device,
-                 std::tuple<std::uint8_t, std::uint8_t, std::uint16_t> dtype, Sizes shape,
-                 Sizes strides, bool read_only, bool stream_ordered, py::object owner,
-                 py::handle framework) {
+using DType = std::tuple<std::uint8_t, std::uint8_t, std::uint16_t>;
+
+// The same memory, read in another way.
+Array reinterpreted(Array array, DType dtype, Sizes shape, Sizes strides) {
   if (shape.size() != strides.size()) throw py::value_error("shape and strides differ in rank");
   const auto [code, bits, lanes] = dtype;
-  Array array;
-  array.describe({reinterpret_cast<void*>(address),
-                  {static_cast<DLDeviceType>(device.first), device.second},
-                  static_cast<int>(shape.size()),
-                  {code, bits, lanes},
-                  shape.data(),
-                  strides.data(),
-                  0});
+  array.describe({reinterpret_cast<void*>(array.address), array.device,
+                  static_cast<int>(shape.size()), DLDataType{code, bits, lanes}, shape.data(),
+                  strides.data(), 0});
+  return array;
+}
+
+Array byte_at(std::uintptr_t address, std::pair<int, int> device, bool read_only, py::object owner,
+              py::handle framework) {
+  Array array{};
+  array.address = address;
+  array.device = {static_cast<DLDeviceType>(device.first), device.second};
+  array.dtype = {kDLUInt, 8, 1};
   array.read_only = read_only;
-  array.stream_ordered = stream_ordered;
   array.owner = std::move(owner);
   array.producer = &Producer::of(framework);
   return array;
@@ -54,12 +58,10 @@ Array make_array(std::uintptr_t address, std::pair<int, int> device,
 
 void bind_arrays(py::module_& module) {
   py::class_<Array>(module, "Array")
-      .def(py::init(&make_array), py::arg("address"), py::arg("device"), py::arg("dtype"),
-           py::arg("shape"), py::arg("strides"), py::arg("read_only"), py::arg("stream_ordered"),
-           py::arg("owner"), py::arg("framework"))
+      .def(py::init(&byte_at))
+      .def("reinterpreted", &reinterpreted)
       .def_readonly("address", &Array::address)
       .def_readonly("read_only", &Array::read_only)
-      .def_readonly("stream_ordered", &Array::stream_ordered)
       .def_property_readonly("on_gpu", &Array::on_gpu)
       .def_property_readonly("span", &Array::span)
       .def_property_readonly("framework", [](const Array& x) { return x.producer->framework; })
@@ -71,8 +73,7 @@ void bind_arrays(py::module_& module) {
                                                 x.device.device_id);
                              })
       .def_property_readonly(
-          "dtype",
-          [](const Array& x) { return std::tuple(x.dtype.code, x.dtype.bits, x.dtype.lanes); })
+          "dtype", [](const Array& x) { return DType(x.dtype.code, x.dtype.bits, x.dtype.lanes); })
       .def("current_stream",
            [](const Array& x) { return from_stream(x.producer->stream_on(x.device.device_id)); })
       .def("to_capsule", &Array::to_capsule);
@@ -111,7 +112,7 @@ void bind_devices(py::module_& module) {
   module.def("is_capturing", [](py::handle stream) { return is_capturing(to_stream(stream)); });
 }
 
-void bind_gemm(py::module_& module) {
+void bind_matmul(py::module_& module) {
   py::class_<Algorithm>(module, "Algorithm")
       .def_readonly("workspace_bytes", &Algorithm::workspace_bytes)
       .def_readonly("waves", &Algorithm::waves)
@@ -120,7 +121,7 @@ void bind_gemm(py::module_& module) {
 
   using MatrixFields =
       std::tuple<int, std::uint64_t, std::uint64_t, std::int64_t, std::int64_t, std::uint32_t>;
-  py::class_<Gemm, std::shared_ptr<Gemm>>(module, "Gemm")
+  py::class_<LtMatmul, std::shared_ptr<LtMatmul>>(module, "LtMatmul")
       .def(py::init([](int compute_type, int scale_type,
                        std::vector<std::pair<int, std::int32_t>> attributes,
                        std::vector<int> pointers, const std::array<MatrixFields, 4>& fields,
@@ -131,25 +132,25 @@ void bind_gemm(py::module_& module) {
           matrices[i] = {
               static_cast<cudaDataType_t>(type), rows, columns, leading, batch_stride, alignment};
         }
-        Operation operation{static_cast<cublasComputeType_t>(compute_type),
-                            static_cast<cudaDataType_t>(scale_type), std::move(attributes),
-                            std::move(pointers)};
-        return std::make_shared<Gemm>(std::move(operation), matrices, batches);
+        Attributes described{static_cast<cublasComputeType_t>(compute_type),
+                             static_cast<cudaDataType_t>(scale_type), std::move(attributes),
+                             std::move(pointers)};
+        return std::make_shared<LtMatmul>(std::move(described), matrices, batches);
       }))
       .def("suggest",
-           [](const Gemm& self, int device, int count) {
+           [](const LtMatmul& self, int device, int count) {
              return with_entry(device, [&](Entry& entry) { return self.suggest(entry, count); });
            })
       .def("algorithm_ids",
-           [](const Gemm& self, int device) {
+           [](const LtMatmul& self, int device) {
              return with_entry(device, [&](Entry& entry) { return self.algorithm_ids(entry); });
            })
       .def("blank",
-           [](const Gemm& self, int device, int id) {
+           [](const LtMatmul& self, int device, int id) {
              return with_entry(device, [&](Entry& entry) { return self.blank(entry, id); });
            })
       .def("configure",
-           [](const Gemm& self, int device, const std::vector<AlgorithmConfig>& configs) {
+           [](const LtMatmul& self, int device, const std::vector<AlgorithmConfig>& configs) {
              return with_entry(device, [&](Entry& entry) {
                std::vector<std::optional<Algorithm>> algorithms;
                algorithms.reserve(configs.size());
@@ -158,7 +159,7 @@ void bind_gemm(py::module_& module) {
                return algorithms;
              });
            })
-      .def("handles", [](const Gemm& self) {
+      .def("handles", [](const LtMatmul& self) {
         const auto address = [](const void* handle) {
           return reinterpret_cast<std::uintptr_t>(handle);
         };
@@ -169,27 +170,27 @@ void bind_gemm(py::module_& module) {
 }
 
 void bind_programs(py::module_& module) {
-  py::class_<GemmLaunch>(module, "GemmLaunch")
-      .def(py::init<std::shared_ptr<Gemm>, Algorithm, std::vector<Reference>, bool, bool>());
+  py::class_<LtLaunch>(module, "LtLaunch")
+      .def(py::init<std::shared_ptr<LtMatmul>, Algorithm, std::vector<std::optional<Reference>>,
+                    Factors, std::optional<Factors>>());
 
-  py::class_<KernelLaunch>(module, "KernelLaunch")
-      .def(py::init([](std::uintptr_t function, std::array<unsigned, 3> grid,
-                       std::array<unsigned, 3> block, bool overlaps_predecessor, Sizes words,
-                       std::vector<std::pair<std::size_t, std::size_t>> pointers) {
-        return KernelLaunch{reinterpret_cast<CUfunction>(function),
-                            grid,
-                            block,
-                            overlaps_predecessor,
-                            std::move(words),
-                            std::move(pointers)};
-      }));
+  using K = KernelLaunch;
+  py::class_<K>(module, "KernelLaunch")
+      .def(
+          py::init<std::uintptr_t, decltype(K::grid), decltype(K::block), unsigned, unsigned, bool,
+                   Sizes, decltype(K::pointers), decltype(K::numbers), decltype(K::tensor_maps)>());
 
   py::class_<Program, std::shared_ptr<Program>>(module, "Program")
       .def(py::init<std::vector<Program::Launch>, std::size_t>())
-      .def("run", [](const Program& self, int ordinal, const Addresses& addresses,
+      .def("run", [](const Program& self, int ordinal, const std::vector<CUdeviceptr>& by_slot,
                      py::handle stream_handle) {
         CUstream stream = to_stream(stream_handle);
-        with_entry(ordinal, [&](Entry&) { self.run(Device::get(ordinal), addresses, {}, stream); });
+        Addresses addresses{};
+        std::copy_n(by_slot.begin(), std::min(by_slot.size(), max_slots), addresses.begin());
+        Numbers ones;
+        ones.fill(1);
+        with_entry(ordinal,
+                   [&](Entry&) { self.run(Device::get(ordinal), addresses, ones, stream); });
       });
 }
 
@@ -233,11 +234,12 @@ PYBIND11_MODULE(_native, module) {
   add_call_functions(module);
   bind_arrays(module);
   bind_devices(module);
-  bind_gemm(module);
+  bind_matmul(module);
   bind_programs(module);
 
   module.attr("constants") = constants();
   module.attr("WORKSPACE_BYTES") = workspace_size;
+  module.attr("SCRATCH_SLOT") = scratch_slot;
   module.def("connect", &connect);
   module.def("load_driver", &load_driver);
   module.def("load_cublas", &load_cublas);

@@ -1,5 +1,7 @@
 #include "python/plan_cache.h"
 
+#include <deque>
+#include <stdexcept>
 #include <utility>
 
 namespace lt {
@@ -18,27 +20,46 @@ std::uint64_t pair_of(std::int64_t high, std::int64_t low) {
 
 }  // namespace
 
-Plan::Plan(py::object python)
-    : source(std::move(python)), program(source.attr("_program").cast<std::shared_ptr<Program>>()) {
-  for (const py::handle result : source.attr("_results")) {
+const Operation& Operation::of(py::handle source) {
+  auto& known = immortal<std::deque<Operation>>();
+  for (const Operation& operation : known) {
+    if (operation.source.is(source)) return operation;
+  }
+  Operation made{py::reinterpret_borrow<py::object>(source), {}, py::len(source.attr("inputs"))};
+  for (const py::handle name : source.attr("slots")) made.slots.emplace_back(py::str(name));
+  if (made.slots.size() > max_slots) throw std::length_error("an operation has too many slots");
+  return known.emplace_back(std::move(made));
+}
+
+Plan::Plan(const py::tuple& made)
+    : source(made[0]),
+      program(made[1].cast<std::shared_ptr<Program>>()),
+      reusable(made[3].cast<bool>()) {
+  for (const py::handle result : made[2]) {
     results.push_back({result.attr("allocate"), result.attr("wrap")});
   }
 }
 
-Signature::Signature(std::int64_t options, const Operands& operands) {
-  const Operand& out = operands[slot::out];
+Signature::Signature(const Operation& operation, std::int64_t options, const Operands& operands) {
+  const Operand& out = operands[operation.out];
   const auto [out_start, out_end] =
       out.kind == Operand::array ? out.view.span() : std::pair<std::uintptr_t, std::uintptr_t>();
+  add(reinterpret_cast<std::uintptr_t>(&operation));
   add(options);
-  for (std::size_t index = 0; index < slot::arguments; ++index) {
+  for (std::size_t index = 0; index <= operation.out; ++index) {
     const Operand& operand = operands[index];
     if (operand.kind != Operand::array) {
-      add(pair_of(operand.kind, index == slot::beta && operand.number == 0.0));
+      add(pair_of(operand.kind, operand.number == 0.0));
       continue;
     }
     const Array& array = operand.view;
-    const std::uint64_t traits = (alignment(array.address) << 8U) | (array.rank << 1U) |
-                                 static_cast<std::uint64_t>(array.read_only);
+    std::int64_t overlap = 0;  // with out: none, some, or some and from the same first element
+    if (index != operation.out && out_start != out_end) {
+      const auto [start, end] = array.span();
+      if (start < out_end && out_start < end) overlap = array.address == out.view.address ? 2 : 1;
+    }
+    const std::uint64_t traits = (alignment(array.address) << 8U) | (array.rank << 3U) |
+                                 (overlap << 1U) | static_cast<std::uint64_t>(array.read_only);
     add(pair_of(operand.kind, static_cast<std::int64_t>(traits)));
     add(pair_of(array.device.device_id, array.producer->id));
     add(pair_of(array.dtype.code, (array.dtype.lanes << 8U) | array.dtype.bits));
@@ -46,12 +67,7 @@ Signature::Signature(std::int64_t options, const Operands& operands) {
       add(array.shape[axis]);
       add(array.strides[axis]);
     }
-    if (index == slot::out || out_start == out_end) continue;
-    const auto [start, end] = array.span();
-    if (start < out_end && out_start < end) overlaps_ |= 1U << index;
-    if (index == slot::addend) addend_starts_at_out_ = array.address == out.view.address;
   }
-  add(pair_of(overlaps_, addend_starts_at_out_));
 }
 
 std::int64_t PlanCache::intern(py::handle options) {

@@ -15,41 +15,46 @@
 
 namespace lt {
 
-using Operands = std::array<Operand, slot::out_scale + 1>;
+// The slots of a Python Operation: its inputs, then its outputs. Never destroyed.
+struct Operation {
+  py::object source;
+  std::vector<std::string> slots;
+  std::size_t out;  // the first output, which is the one that a caller may pass
 
-// A Python Plan, with what the warm path needs taken out of it.
+  static const Operation& of(py::handle source);
+};
+
+using Operands = std::array<Operand, max_slots>;
+
+// What the hook make_plan returns.
 struct Plan {
   struct Result {
     py::object allocate;
     py::object wrap;  // None where the allocation is the result
   };
 
-  explicit Plan(py::object python);
+  explicit Plan(const py::tuple& made);
 
   py::object source;
   std::shared_ptr<Program> program;
   std::vector<Result> results;  // for the slots from `out` on; empty where `out` was given
+  bool reusable;
 };
 
-// All that a plan depends on: no pointer, and no factor's value.
+// All that a plan depends on: no pointer, and of a number only whether it is 0.
 class Signature {
  public:
-  Signature(std::int64_t options, const Operands& operands);
+  Signature(const Operation& operation, std::int64_t options, const Operands& operands);
 
   [[nodiscard]] std::string_view bytes() const {
     return {reinterpret_cast<const char*>(words_.data()), size_ * sizeof(std::int64_t)};
   }
-  // A bit for each slot whose bytes overlap those of `out`.
-  [[nodiscard]] std::uint32_t overlaps() const { return overlaps_; }
-  [[nodiscard]] bool addend_starts_at_out() const { return addend_starts_at_out_; }
 
  private:
   void add(std::uint64_t word) { words_[size_++] = word; }
 
-  std::array<std::uint64_t, 2 + (slot::arguments * (3 + (2 * max_rank)))> words_;
+  std::array<std::uint64_t, 2 + (max_slots * (3 + (2 * max_rank)))> words_;
   std::size_t size_ = 0;
-  std::uint32_t overlaps_ = 0;
-  bool addend_starts_at_out_ = false;
 };
 
 class PlanCache {

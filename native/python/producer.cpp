@@ -12,39 +12,39 @@ namespace {
 
 constexpr std::size_t max_cached_types = 1024;
 
-struct TypeEntry {
+struct Classified {
   Operand::Kind kind;
   const Producer* producer;
 };
 
 struct Types {
-  std::unordered_map<PyTypeObject*, TypeEntry> entries;
-  py::list alive;  // so that no address in `entries` is reused
+  std::unordered_map<PyTypeObject*, Classified> known;
+  py::list alive;  // so that no address in `known` is reused
   py::str requires_grad{
       py::reinterpret_steal<py::str>(PyUnicode_InternFromString("requires_grad"))};
 };
 
-TypeEntry classify(py::handle object, const char* name) {
+Classified classify(py::handle object, const char* name) {
   auto& types = immortal<Types>();
-  const auto found = types.entries.find(Py_TYPE(object.ptr()));
-  if (found != types.entries.end()) return found->second;
+  const auto found = types.known.find(Py_TYPE(object.ptr()));
+  if (found != types.known.end()) return found->second;
 
   const py::object answer = hooks().classify(object, name);
-  TypeEntry entry{Operand::array, nullptr};
+  Classified made{Operand::array, nullptr};
   if (answer.ptr() == reinterpret_cast<PyObject*>(&PyFloat_Type)) {
-    entry.kind = Operand::real;
+    made.kind = Operand::real;
   } else if (answer.ptr() == reinterpret_cast<PyObject*>(&PyComplex_Type)) {
-    entry.kind = Operand::complex;
+    made.kind = Operand::complex;
   } else {
-    entry.producer = &Producer::of(answer);
+    made.producer = &Producer::of(answer);
   }
-  if (types.entries.size() >= max_cached_types) {
-    types.entries.clear();
+  if (types.known.size() >= max_cached_types) {
+    types.known.clear();
     types.alive = py::list();
   }
   types.alive.append(py::type::handle_of(object));
-  types.entries.emplace(Py_TYPE(object.ptr()), entry);
-  return entry;
+  types.known.emplace(Py_TYPE(object.ptr()), made);
+  return made;
 }
 
 const DLPackExchangeAPI* exchange_api(py::handle capsule) {
@@ -127,7 +127,7 @@ py::object Operand::to_python() const {
 
 void Reader::read(py::handle object, const char* name, Use use, Operand& operand) {
   if (object.is_none()) return;
-  const TypeEntry type = classify(object, name);
+  const Classified type = classify(object, name);
   operand.kind = type.kind;
   // dlpack_stream() will ask the driver. A failure to start is not the argument's fault.
   if (stream_ != nullptr && type.kind == Operand::array && type.producer->takes_stream &&

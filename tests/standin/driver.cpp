@@ -449,6 +449,11 @@ API(cuModuleLoadData, (CUmodule * module, const void*), {
 })
 API(cuModuleGetFunction, (CUfunction * function, CUmodule module, const char*),
     { *function = reinterpret_cast<CUfunction>(module); })
+API(cuTensorMapEncodeTiled,
+    (CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*, const cuuint64_t*,
+     const cuuint32_t*, const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
+     CUtensorMapL2promotion, CUtensorMapFloatOOBfill),
+    {})
 API(cuLaunchKernelEx, (const CUlaunchConfig* config, CUfunction function, void**, void**), {
   Stream& stream = stream_of(config->hStream);
   require(modules[reinterpret_cast<CUmodule>(function)] == stream.device,

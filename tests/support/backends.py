@@ -1,14 +1,21 @@
 """Three ways to run a call whose arrays are NumPy's, so that one test serves them all."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
 
 import cublaslt_py as lt
-from cublaslt_py import _native, _runtime
-from cublaslt_py._planning import arguments, planner, quantization
-from cublaslt_py._planning.strided import Slot
+from cublaslt_py import _native
+from cublaslt_py._arguments import described
+from cublaslt_py._kernels import compiler
+from cublaslt_py._kernels.passes import launch_for
+from cublaslt_py._model.card import Card
+from cublaslt_py._model.steps import Multiply, ProviderStep
+from cublaslt_py._operations.matmul import MATMUL
+from cublaslt_py._operations.quantize import QUANTIZE
+from cublaslt_py._plan import candidates
 from support.dlpack import CUDA, Producer
 from support.inputs import laid_out, poisoned
 from support.memory import copy_back, place
@@ -16,7 +23,7 @@ from support.reference import assert_within, expect, result_type
 from support.simulator import Memory, Simulator
 
 CARDS = {
-    name: _runtime.Card(name, capability, 132, 50 << 20, cublas_version)
+    name: Card(name, capability, 132, 50 << 20, cublas_version)
     for name, capability, cublas_version in [
         ("hopper", (9, 0), 130100),
         ("hopper-cublas-12.8", (9, 0), 120800),
@@ -46,7 +53,7 @@ class Backend:
         # Tests are small, so the decode kernel would hide cuBLASLt's routes from most of them.
         if self.steps and "decode" in self.kinds:
             result, out[...] = np.copy(out), before
-            copy.copy(self).run(call, decode=False)
+            copy.copy(self).run(call, provider="cublaslt")
             assert_within(out, exact, bound)
             out[...] = result
         return out
@@ -90,12 +97,12 @@ class Gpu(Backend):
         producers = _as_producers(placed, storage, lambda buffer: storage[buffer].data_ptr())
         return placed, storage, {**call, **producers}
 
-    def run(self, call, decode=True):
+    def run(self, call, provider=None):
         placed, storage, on_device = self._upload(call)
         try:
-            if not decode:
+            if provider:
                 suggested = lt.plan(**on_device)._suggestions()
-                on_device["algo"] = next(x for x in suggested if x.provider == "cublaslt")
+                on_device["algo"] = next(x for x in suggested if x.provider == provider)
             plan = lt.plan(**on_device)
             self.steps, self.scratch_bytes = plan.steps, plan.scratch_bytes
             assert lt.matmul(**on_device) is on_device["out"]
@@ -108,52 +115,63 @@ class Gpu(Backend):
         return results[0].numpy(), options["scale"] if "scale" in options else results[1].numpy()
 
 
+def planned(operation, problem, card, provider=None, last_resort=False):
+    """The steps on a card that is only described, and the launches of our own kernels among them.
+
+    `provider` is used where it can be. Its `last_resort` is for when no algorithm turns up.
+    """
+    recipe, table_for = operation.outline(problem), None
+    if any(isinstance(step, Multiply) for step in recipe.steps):
+        found = list(candidates(recipe, card, provider)) or list(candidates(recipe, card))
+        recipe, table_for = found[-1 if last_resort else 0]
+    launches = []
+    for step in recipe.steps:
+        if not isinstance(step, ProviderStep):
+            launches.append(launch_for(step))
+        elif step.kind != "gemm":
+            table = table_for(step)
+            launches.append(table.launch(next(table.suggestions()))[1])
+    return recipe, launches
+
+
+@functools.cache
+def _compile(kernel, capability):
+    assert f".text.{kernel.path.stem}".encode() in compiler._compile(kernel, capability)
+
+
 class Simulated(Backend):
-    """The real argument checks and planner, for a card that is only described."""
+    """The real argument checks and planner. NumPy does the steps; their kernels only compile."""
 
     def __init__(self, card="hopper", **planning):
         self.card, self.planning = CARDS[card], planning
         self.is_hopper = self.card.is_hopper
 
-    def _read(self, call):
-        """What the planner gets: views of pretended device memory, and numbers."""
+    def _perform(self, operation, call, **planning):
+        """Returns the results that a call with no `out` would allocate."""
         self.placed = place(call)
         self.storage = {array.buffer: array.buffer.packed() for array in self.placed.values()}
         addresses = {buffer: (index + 1) << 40 for index, buffer in enumerate(self.storage)}
-        given = {**call, **_as_producers(self.placed, self.storage, addresses.get)}
-        return [_native.read(given.get(slot.name), slot.name) for slot in Slot if slot <= Slot.out]
-
-    def _carry_out(self, recipe, operands, results=()):
-        slots = {Slot[name]: (self.storage[x.buffer], x.offset) for name, x in self.placed.items()}
-        for result in results:
-            reach = sum((n - 1) * s for n, s in zip(result.shape, result.strides, strict=True))
-            slots[result.slot] = poisoned(max(reach + 1, 0) * result.dtype.itemsize, "uint8"), 0
-        numbers = {
-            Slot(i).name: x for i, x in enumerate(operands) if isinstance(x, float | complex)
-        }
-        memory = Memory(slots, recipe.scratch_bytes)
+        call = {**call, **_as_producers(self.placed, self.storage, addresses.get)}
+        given = [slot for slot in operation.slots if call.get(slot) is not None]
+        arguments = described({slot: _native.read(call[slot], slot) for slot in given})
+        options = operation.options(**{k: call[k] for k in operation.options._fields if k in call})
+        self.problem = problem = operation.describe(options, arguments)
+        recipe, self.launches = planned(operation, problem, self.card, **self.planning | planning)
         self.steps, self.scratch_bytes = recipe.steps, recipe.scratch_bytes
-        Simulator(memory, self.card, numbers).run(recipe.steps)
+        for launch in self.launches:
+            _compile(launch.kernel, self.card.capability)
+
+        slots = {name: (self.storage[x.buffer], x.offset) for name, x in self.placed.items()}
+        results = () if "out" in call else problem.results
+        slots |= {x.slot: (poisoned(x.span_bytes if x.size else 0, "uint8"), 0) for x in results}
+        memory = Memory(slots, recipe.scratch_bytes)
+        Simulator(memory, self.card, arguments.numbers).run(recipe.steps)
         return [memory.array(result) for result in results]
 
     def run(self, call, **planning):
-        operands = self._read(call)
-        out, addend = operands[Slot.out], operands[Slot.addend]
-        overlaps = sum(
-            1 << slot
-            for slot, x in enumerate(operands[: Slot.out])
-            if isinstance(x, _native.Array)
-            and max(x.span[0], out.span[0]) < min(x.span[1], out.span[1])
-        )
-        options = arguments.Options(**{k: call[k] for k in arguments.Options._fields if k in call})
-        in_place = addend is not None and addend.address == out.address
-        problem = arguments.describe(options, operands, overlaps, in_place)
-        recipe = planner.plan_steps(problem, self.card, **self.planning | planning)
-        self._carry_out(recipe, operands)
+        self._perform(MATMUL, call, **planning)
         copy_back(call["out"], self.placed, self.storage)
 
     def quantize(self, x, dtype, block=None, scale=None):
-        operands = self._read({"a": x, "scale_out": scale})
-        problem = quantization.describe(quantization.QuantizeOptions(dtype, block), operands)
-        results = self._carry_out(quantization.plan_steps(problem), operands, problem.results)
-        return (*results, scale)[:2]
+        call = {"x": x, "dtype": dtype, "block": block, "scale": scale}
+        return (*self._perform(QUANTIZE, call), scale)[:2]

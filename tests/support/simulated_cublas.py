@@ -42,6 +42,14 @@ def _name(value, prefix):
     return names[0].removeprefix(prefix)
 
 
+def _as_tf32(values):
+    """Rounded to 11 significant bits, as tensor cores take float32."""
+    if np.iscomplexobj(values):
+        return _as_tf32(values.real) + 1j * _as_tf32(values.imag)
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
+
+
 class Matmul:
     """D = epilogue(alpha * op(A) @ op(B) + beta * C + bias), with m the rows of D."""
 
@@ -52,8 +60,8 @@ class Matmul:
             _name(key, "CUBLASLT_MATMUL_DESC_"): value for key, value in call.attributes.items()
         }
         self.pointers = {
-            _name(key, "CUBLASLT_MATMUL_DESC_").removesuffix("_POINTER"): reference
-            for key, reference in zip(call.pointers, call.references[4:], strict=True)
+            _name(key, "CUBLASLT_MATMUL_DESC_").removesuffix("_POINTER"): (array.slot, array.offset)
+            for key, array in zip(call.pointers, call.arrays[4:], strict=True)
         }
         self.transposed = [self.attributes[f"TRANS{x}"] == constants["CUBLAS_OP_T"] for x in "AB"]
         self.epilogue = _name(self.attributes["EPILOGUE"], "CUBLASLT_EPILOGUE_").lower().split("_")
@@ -70,6 +78,8 @@ class Matmul:
         assert not np.shares_memory(d, b)
         a = widen(a.swapaxes(1, 2) if self.transposed[0] else a)  # (batches, m, k)
         b = widen(b if self.transposed[1] else b.swapaxes(1, 2))  # (batches, n, k)
+        if self.call.compute_type == constants["CUBLAS_COMPUTE_32F_FAST_TF32"]:
+            a, b = _as_tf32(a), _as_tf32(b)
         assert (a.shape[1], b.shape[1], a.shape[2]) == (*d.shape[1:], b.shape[2])
         x = alpha * (self._scaled(a, "A") @ self._scaled(b, "B").swapaxes(1, 2))
         if beta != 0:
@@ -88,7 +98,8 @@ class Matmul:
         d[...] = narrow(x, self.types[3])
 
     def _matrix(self, index):
-        matrix, reference = self.call.matrices[index], self.call.references[index]
+        matrix, array = self.call.matrices[index], self.call.arrays[index]
+        reference = array.slot, array.offset
         size = DTYPES[self.types[index]].itemsize
         batch_stride = matrix.batch_stride if self.call.batches > 1 else 0
         # The heuristic is told this alignment, and picks kernels that rely on it.

@@ -1,9 +1,11 @@
 """Carries out the planner's steps in NumPy, on raw bytes, as their descriptions say."""
 
+import math
+
 import numpy as np
 
-from cublaslt_py._planning.layout import column_major
-from cublaslt_py._planning.strided import Slot
+from cublaslt_py._model.strided import SCRATCH
+from cublaslt_py._providers.cublaslt.layout import column_major
 from support.inputs import DTYPES, GATED, NAMES, poisoned
 from support.reference import activate, narrow, widen
 from support.simulated_cublas import Matmul
@@ -13,7 +15,7 @@ class Memory:
     """For each slot, a buffer that starts on a 256-byte boundary, and the slot's offset in it."""
 
     def __init__(self, slots, scratch_bytes):
-        self.slots = {**slots, Slot.scratch: (poisoned(scratch_bytes, "uint8"), 0)}
+        self.slots = {**slots, SCRATCH: (poisoned(scratch_bytes, "uint8"), 0)}
 
     def offset(self, slot, offset):
         return self.slots[slot][1] + offset
@@ -39,10 +41,7 @@ class Memory:
 class Simulator:
     def __init__(self, memory, card, numbers):
         """`numbers` has the arguments that are host numbers, by name."""
-        self.memory, self.card = memory, card
-        factors = ("alpha", "scale_a", "scale_b", "dq_scale")
-        self.alpha = np.prod([numbers.get(name, 1) for name in factors])
-        self.beta, self.scale_out = numbers.get("beta", 1), numbers.get("scale_out", 1)
+        self.memory, self.card, self.numbers = memory, card, numbers
         self.read_by_step = []
 
     def run(self, steps):
@@ -51,6 +50,9 @@ class Simulator:
             self.read_by_step = []
             with np.errstate(invalid="ignore"):  # padding that is cropped later may be poison
                 getattr(self, f"_{step.kind}")(step)
+
+    def _product(self, factors):
+        return math.prod(self.numbers[slot] for slot in factors)
 
     def _read(self, strided):
         self.read_by_step.append(self.memory.array(strided))
@@ -73,25 +75,26 @@ class Simulator:
         return self._read(scale.values)[..., rows[:, None], columns]
 
     def _apply(self, terms, x):
-        x = x * (self.alpha if terms.host_factor else 1)
+        x = x * self._product(terms.host_factor)
         for factor in filter(None, (terms.scale_a, terms.scale_b, terms.dq_scale)):
             x = x * self._read(factor)
         if terms.addend:
-            x = x + self.beta * self._read(terms.addend)
+            x = x + self._product(terms.beta) * self._read(terms.addend)
         if terms.bias:
             x = x + self._read(terms.bias)
         x = activate(x, terms.epilogue) / (self._read(terms.scale_out) if terms.scale_out else 1)
-        return x / (self.scale_out if terms.host_scale_out else 1)
+        return x / self._product(terms.host_scale_out)
 
     def _gemm(self, step):
-        alpha, beta = self.alpha if step.host_factor else 1, self.beta if step.addend else 0
+        alpha = self._product(step.terms.host_factor)
+        beta = self._product(step.terms.beta) if step.terms.addend else 0
         Matmul(column_major(step), self.memory, self.card).run(alpha, beta)
 
     def _pack(self, step):
         assert step.source.batch == step.out.batch
         source, scale = self._read(step.source), self._spread(step.scale, step.source.shape)
         if step.divides:
-            values = source / (scale if step.scale else self.scale_out)
+            values = source / (scale if step.scale else self._product(step.host_scale))
         else:
             values = source * scale
         padding = [(0, new - old) for old, new in zip(source.shape, step.out.shape, strict=True)]

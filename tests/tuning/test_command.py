@@ -16,8 +16,9 @@ from cublaslt_py import _runtime
 from cublaslt_py._cli import main, profile, profiler, tune
 from cublaslt_py._cli.parser import parse
 from cublaslt_py._cli.selection import problem_of
+from cublaslt_py._model.card import Card
 from cublaslt_py._tuning import results
-from cublaslt_py._tuning.operands import Operands
+from cublaslt_py._tuning.inputs import RandomInputs
 
 FAST, SLOW, WRONG, BROKEN = (algo(tile=f"64x{rows}") for rows in (8, 16, 24, 32))
 SIZES = ["--n", "64", "--k", "128"]
@@ -25,12 +26,12 @@ SIZES = ["--n", "64", "--k", "128"]
 
 class FakeBench:
     def __init__(self, plan, resources):
-        self.operands = Operands(plan.problem)
+        self.inputs = RandomInputs(plan.problem)
 
     def result(self, algo, *indices):
         if algo == BROKEN:
             raise lt.CublasError("it did not launch", 13, "CUBLAS_STATUS_EXECUTION_FAILED")
-        a, b = (self.operands.whole(x).astype(float) for x in self.operands.problem.arrays[:2])
+        a, b = (self.inputs.whole(x).astype(float) for x in self.inputs.problem.arrays[:2])
         return (a @ b.T + (algo == WRONG))[None][np.ix_(*indices)]
 
     def race(self, algos, enough):
@@ -47,7 +48,7 @@ def fake_gpu(monkeypatch):
             problem=problem_of(case, device), algo=DEFAULT, algorithms=table.copy
         )
 
-    card = _runtime.Card(ENTRY.card, (9, 0), 132, 50 << 20, ENTRY.cublas)
+    card = Card(ENTRY.card, (9, 0), 132, 50 << 20, ENTRY.cublas)
     monkeypatch.setattr(_runtime, "card", lambda device: card)
     monkeypatch.setattr(profiler, "Bench", FakeBench)
     monkeypatch.setattr(profiler, "_rates", lambda case, device: (1e12, 1e10))

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,17 @@ for index in range(1, 6):
         os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
     results.merge(path, [entry(m=10 * writer + index)])
 """
+REWRITER = """
+import sys
+from pathlib import Path
+
+package, old, new = sys.argv[1:]
+sys.meta_path = [x for x in sys.meta_path if "editable" not in x.__module__]  # they come first
+sys.path.insert(0, package)
+from cublaslt_py._tuning import results
+
+print(results.merge(Path(new), results.read(Path(old)))[0].algo.gained)
+"""
 
 
 def test_a_version_1_file_still_names_the_same_problem_and_algorithm():
@@ -52,6 +64,15 @@ def test_a_version_1_file_still_names_the_same_problem_and_algorithm():
 def test_saving_writes_version_1(tmp_path):
     results.merge(tmp_path / "new" / "tuning.json", results.read(VERSION_1))
     assert (tmp_path / "new" / "tuning.json").read_text() == GOOD
+
+
+def test_version_1_does_not_change_when_algo_gains_a_field(tmp_path):
+    copy = shutil.copytree(Path(lt.__file__).parent, tmp_path / "cublaslt_py")
+    algo, last = copy / "_model" / "algo.py", "    workspace_bytes:"
+    algo.write_text(algo.read_text().replace(last, f"    gained: int = 3\n{last}"))
+    done = run_python("-c", REWRITER, tmp_path, VERSION_1, tmp_path / "again.json")
+    assert (done.returncode, done.stdout) == (0, "3\n"), done.stderr
+    assert (tmp_path / "again.json").read_text() == GOOD
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -5,8 +5,8 @@ import pytest
 from support.processes import run_python
 
 import cublaslt_py as lt
-from cublaslt_py._algorithms.cublaslt import CublasProvider
 from cublaslt_py._cli import main
+from cublaslt_py._providers.cublaslt.table import CublasTable
 from cublaslt_py._tuning import results, tuner
 
 pytestmark = pytest.mark.gpu
@@ -37,7 +37,7 @@ def stored(layer, tmp_path):
     """A file whose winner is not the default, whatever the timings would say."""
     plan = lt.plan(*layer, transpose_b=True)
     winner = plan.algorithms()[1]
-    entry = results.Entry(*results.key_of(plan.problem), winner, 5.0, plan.algo, 10.0)
+    entry = results.Finding(*results.key_of(plan.problem), winner, 5.0, plan.algo, 10.0)
     results.merge(tmp_path / "tuning.json", [entry])
     return tmp_path / "tuning.json", winner
 
@@ -92,14 +92,14 @@ def test_tuning_in_place_adds_once(torch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
 def test_listing_does_not_try_every_value_of_a_huge_custom_option(torch, monkeypatch, dtype):
-    checked, valid = [], CublasProvider._valid
+    checked, valid = [], CublasTable._valid
 
     def counting(provider, configs):
         checked.append(len(configs := list(configs)))
         assert sum(checked) < 200_000
         return valid(provider, configs)
 
-    monkeypatch.setattr(CublasProvider, "_valid", counting)
+    monkeypatch.setattr(CublasTable, "_valid", counting)
     ones = torch.ones(64, 64, dtype=getattr(torch, dtype), device="cuda")
     assert len(lt.plan(ones, ones).algorithms()) > 1
 

@@ -3,13 +3,11 @@
 import itertools
 import math
 import random
-from types import SimpleNamespace
 
 import pytest
 from tuning_samples import algo
 
-from cublaslt_py._tuning import tuner
-from cublaslt_py._tuning.estimate import Workload
+from cublaslt_py._providers.cublaslt.estimate import Workload
 from cublaslt_py._tuning.search import search, shortlist
 
 WORKLOAD = Workload(m=300, n=4096, k=4096, batches=1, multiprocessors=132)
@@ -48,7 +46,9 @@ class FakeGpu:
         return algo not in self.wrong
 
     def search(self, seconds=2.0, table=TABLE, suggested=()):
-        return search(self, WORKLOAD, [DEFAULT, *suggested], table, seconds, lambda: self.now)
+        return search(
+            self, WORKLOAD.cycles, [DEFAULT, *suggested], table, seconds, lambda: self.now
+        )
 
 
 def times(special):
@@ -98,16 +98,6 @@ def test_with_no_time_it_gives_the_default():
     assert gpu.timed == [DEFAULT]
 
 
-def test_listing_stops_when_its_time_is_up(monkeypatch):
-    clock = FakeGpu(truth=None)
-    monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    listed = []
-    for outline in tuner._likeliest_until(1.0, WORKLOAD, [DEFAULT], TABLE):
-        listed.append(outline)
-        clock.now += 0.25
-    assert listed == WORKLOAD.likeliest([DEFAULT], TABLE)[:4]
-
-
 def test_kernels_that_are_slow_to_compile_do_not_overrun_the_time():
     compiled = [algo(provider="decode", custom=custom) for custom in range(8)]
     gpu = FakeGpu(times({RIVAL: 0.5}))
@@ -129,6 +119,6 @@ def test_a_short_table_ends_early():
 
 
 def test_tiles_that_leave_the_card_idle_or_need_many_waves_are_not_timed():
-    unsplit = {x.tile for x in shortlist(WORKLOAD, [DEFAULT], TABLE) if x.split_k == 1}
+    unsplit = {x.tile for x in shortlist(WORKLOAD.cycles, [DEFAULT], TABLE) if x.split_k == 1}
     assert {"128x80", "64x160", "128x128"} <= unsplit
     assert not {"256x256", "64x8"} & unsplit

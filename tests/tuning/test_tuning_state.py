@@ -9,6 +9,7 @@ from tuning_samples import DEFAULT, ENTRY, VERSION_1, WINNER, algo, entry, probl
 
 import cublaslt_py as lt
 from cublaslt_py import _runtime
+from cublaslt_py._model.card import Card
 from cublaslt_py._tuning import choose, results, tuner
 from cublaslt_py._tuning.buckets import bucket, serves
 
@@ -33,7 +34,7 @@ def chosen(**options):
 @pytest.fixture(autouse=True)
 def tuned(monkeypatch):
     """The row counts that were tuned, on a pretended H100."""
-    card, rows = _runtime.Card(ENTRY.card, (9, 0), 132, 50 << 20, ENTRY.cublas), []
+    card, rows = Card(ENTRY.card, (9, 0), 132, 50 << 20, ENTRY.cublas), []
 
     def tune(plan, seconds):
         rows.append(plan.problem.m)

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.backends import CARDS
+from support.backends import CARDS, planned
 from support.simulator import Memory, Simulator
 from tuning_samples import problem
 
-from cublaslt_py._planning.planner import plan_steps
-from cublaslt_py._planning.strided import Slot
-from cublaslt_py._tuning.operands import Operands
+from cublaslt_py._operations.matmul import MATMUL
+from cublaslt_py._tuning.inputs import RandomInputs
 
 KINDS = [
     {},
@@ -28,46 +27,46 @@ KINDS = [
 ]
 
 
-def simulate(operands, run=None):
-    """The sampled elements of the result of `run`, which is the operands' problem by default."""
+def simulate(inputs, run=None):
+    """The sampled elements of the result of `run`, which is the inputs' problem by default."""
     slots = {}
-    for array in operands.problem.arrays:
+    for array in inputs.problem.arrays:
         before, size = (-(-count * array.dtype.bits // 8) for count in array.reach)
-        block = np.uint8([0xFF]) if array.slot is Slot.out else operands.block_bytes(array)
+        block = np.uint8([0xFF]) if array.slot == "out" else inputs.block_bytes(array)
         slots[array.slot] = np.resize(block, size), before
-    recipe = plan_steps(run or operands.problem, CARDS["hopper"])
+    recipe, _ = planned(MATMUL, run or inputs.problem, CARDS["hopper"])
     memory = Memory(slots, recipe.scratch_bytes)
     with np.errstate(over="ignore"):
         Simulator(memory, CARDS["hopper"], {}).run(recipe.steps)
-    out = memory.array(operands.problem.out)
-    return out.reshape(-1, *out.shape[-2:])[np.ix_(*operands.sample)]
+    out = memory.array(inputs.problem.out)
+    return out.reshape(-1, *out.shape[-2:])[np.ix_(*inputs.sample)]
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: "-".join(map(str, kind.values())))
 def test_a_right_result_passes_and_an_unwritten_last_row_does_not(kind):
-    operands = Operands(problem(m=40, n=288, k=1024, **kind))
-    sampled = simulate(operands)
-    assert operands.matches(sampled)
-    assert operands.sample[1][-1] == 39
+    inputs = RandomInputs(problem(m=40, n=288, k=1024, **kind))
+    sampled = simulate(inputs)
+    assert inputs.matches(sampled)
+    assert inputs.sample[1][-1] == 39
     sampled[-1, -1] = np.full(sampled.itemsize, 0xFF, np.uint8).view(sampled.dtype)
-    assert not operands.matches(sampled)
+    assert not inputs.matches(sampled)
 
 
 def test_reversed_rows_and_a_broadcast_addend_are_followed():
     plain = problem(m=40, n=64, k=128)
     a = replace(plain.a, strides=(-128, 1), alignment=16)
-    addend = replace(plain.out, slot=Slot.addend, strides=(0, 1))
-    operands = Operands(replace(plain, a=a, addend=addend))
-    assert operands.matches(simulate(operands))
-    whole = [operands.whole(x).astype(float) for x in (a, plain.b, addend)]
-    exact = (whole[0] @ whole[1].T + whole[2])[None][np.ix_(*operands.sample)]
-    np.testing.assert_allclose(operands.expected, exact, atol=1e-12)
+    addend = replace(plain.out, slot="addend", strides=(0, 1))
+    inputs = RandomInputs(replace(plain, a=a, addend=addend))
+    assert inputs.matches(simulate(inputs))
+    whole = [inputs.whole(x).astype(float) for x in (a, plain.b, addend)]
+    exact = (whole[0] @ whole[1].T + whole[2])[None][np.ix_(*inputs.sample)]
+    np.testing.assert_allclose(inputs.expected, exact, atol=1e-12)
 
 
 @pytest.mark.parametrize("out_dtype", ["fp32", "fp16"])
 def test_a_dropped_tail_of_k_is_caught(out_dtype):
     whole = problem(m=1, n=16, k=12104, dtype="fp16", out_dtype=out_dtype)
     short = replace(whole, a=whole.a.sliced(1, 0, 12096), b=whole.b.sliced(1, 0, 12096))
-    operands = Operands(whole)
-    assert operands.matches(simulate(operands))
-    assert not operands.matches(simulate(operands, short))
+    inputs = RandomInputs(whole)
+    assert inputs.matches(simulate(inputs))
+    assert not inputs.matches(simulate(inputs, short))

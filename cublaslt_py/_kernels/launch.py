@@ -1,0 +1,109 @@
+"""A kernel's launch as plain data: its specialisation, its grid and its arguments."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import _native, _runtime
+from .._model.arguments import Factors
+from .._model.dtypes import COMPLEX128, FLOAT64, INT32, DType
+from .._model.problem import GATES, Terms
+from .._model.scales import Scale
+from .._model.strided import Strided
+from . import compiler
+
+Slots = Mapping[str, int]  # each one's place among a call's addresses and numbers
+RunsOf = Callable[[Strided], str]  # an enumerator of Runs, in types.cuh
+
+
+@dataclass
+class Launch:
+    """Members of the kernel's Arguments are added by name and in order, which compiling checks."""
+
+    path: Path
+    rank: int = 1
+    grid: tuple[int, int, int] = (1, 1, 1)
+    block: tuple[int, int, int] = (1, 1, 1)
+    cluster: int = 1
+    shared_bytes: int = 0  # dynamic
+    architecture: str = ""
+    parameters: dict[str, str | int] = field(default_factory=dict)
+    words: dict[str, int] = field(default_factory=dict)
+    # What each call fills in, by the word where it starts.
+    pointers: dict[int, Strided] = field(default_factory=dict)
+    numbers: dict[int, Factors] = field(default_factory=dict)
+    tensor_maps: dict[int, tuple[Strided, Any]] = field(default_factory=dict)
+
+    @property
+    def kernel(self) -> compiler.Kernel:
+        parameters = (("RANK", self.rank), *self.parameters.items())
+        return compiler.Kernel(self.path, parameters, tuple(self.words), self.architecture)
+
+    def bound(self, device: int, slots: Slots) -> _native.KernelLaunch:
+        return _native.KernelLaunch(
+            compiler.function(self.kernel, device, self.shared_bytes),
+            self.grid,
+            self.block,
+            self.cluster,
+            self.shared_bytes,
+            _runtime.card(device).capability >= (9, 0),
+            list(self.words.values()),
+            [(word, (slots[x.slot], x.offset)) for word, x in self.pointers.items()],
+            [(word, [slots[slot] for slot in x]) for word, x in self.numbers.items()],
+            [(i, ((slots[x.slot], x.offset), *rest)) for i, (x, rest) in self.tensor_maps.items()],
+        )
+
+    def add_shape(self, array: Strided) -> None:
+        sizes = {"batches": math.prod(array.batch), "rows": array.rows, "columns": array.columns}
+        sizes |= {f"batch_axes[{axis}]": size for axis, size in enumerate(array.batch or (1,))}
+        self.words |= {f"shape.{name}": size for name, size in sizes.items()}
+
+    def add_number(self, member: str, factors: Factors) -> None:
+        self.numbers[len(self.words)] = factors
+        self.words |= {f"{member}.re": 0, f"{member}.im": 0}
+
+    def add_matrix(self, member: str, array: Strided | None, runs: RunsOf | None = None) -> None:
+        """The member `formula.scale_a` also gives the names ScaleA and ScaleARuns."""
+        name = member.rpartition(".")[2].title().replace("_", "")
+        self.parameters[name] = array.dtype.name if array else "Absent"
+        self.parameters[f"{name}Runs"] = f"Runs::{runs(array) if array and runs else 'unknown'}"
+        *batch, row, column = ((0,) * 16 + (array.strides if array else ()))[-self.rank - 2 :]
+        if array:
+            self.pointers[len(self.words)] = array
+        self.words |= {f"{member}.data": 0, f"{member}.row_stride": row}
+        self.words[f"{member}.column_stride"] = column
+        self.words |= {f"{member}.batch_strides[{axis}]": step for axis, step in enumerate(batch)}
+
+    def add_tensor_map(self, member: str, x: Strided, box: tuple[int, int], swizzle: int) -> None:
+        """For boxes of (rows, columns) of a matrix with dense rows, swizzled over so many bytes."""
+        length, pitch, wide = (n * x.dtype.bits // 8 for n in (x.columns, x.strides[0], box[1]))
+        geometry = (0, 32, 64, 128).index(swizzle), [length, x.rows], [pitch], [wide, box[0]]
+        self.tensor_maps[len(self.words)] = x, geometry
+        self.words |= {f"{member}.words[{i}]": 0 for i in range(16)}
+
+    def add_scale(self, member: str, prefix: str, scale: Scale | None) -> None:
+        self.add_matrix(member, scale and scale.values)
+        for axis, size in zip(("ROW", "COLUMN"), scale.block if scale else (1, 1), strict=True):
+            self.parameters[f"{prefix}{axis}_SHIFT"] = size.bit_length() - 1
+
+    def add_formula(self, terms: Terms, out: Strided, runs: RunsOf | None = None) -> None:
+        for name in ("scale_a", "scale_b", "dq_scale", "addend", "bias", "scale_out"):
+            self.add_matrix(f"formula.{name}", getattr(terms, name), runs)
+        self.add_matrix("formula.out", out, runs)
+        self.words["formula.width"] = out.columns
+        for name in ("host_factor", "beta", "host_scale_out"):
+            self.add_number(f"formula.{name}", getattr(terms, name))
+        epilogue = terms.epilogue or "none"
+        self.parameters |= {
+            "ACTIVATION": f"Activation::{GATES.get(epilogue, epilogue)}",
+            "GATED": epilogue in GATES,
+            "HOST_FACTOR": bool(terms.host_factor),
+            "HOST_SCALE_OUT": bool(terms.host_scale_out),
+        }
+
+    def compute_for(self, source: DType | None, out: DType) -> None:
+        wide = out in (FLOAT64, COMPLEX128, INT32) or source in (FLOAT64, COMPLEX128)
+        real = "double" if wide else "float"
+        self.parameters |= {"Real": real, "Value": f"Complex<{real}>" if out.is_complex else real}

@@ -1,0 +1,125 @@
+"""The launches of pack, finish and quantize, which each pass once over an array."""
+
+import math
+from functools import partial
+from pathlib import Path
+
+from .._model.steps import Finish, Pack, Quantize, Step
+from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div
+from .launch import Launch
+
+_FOLDER = Path(__file__).parent
+_THREADS = 256
+_HELD_RUNS = 4  # that a thread of quantize keeps in registers
+_SMALL_ARRAY = 1 << 21  # elements; up to here, more threads with less work each finish sooner
+_MAX_GRID = 65535  # in y and z; kernels loop over the rest
+
+
+def launch_for(step: Step) -> Launch:
+    if isinstance(step, Pack):
+        return _pack(step)
+    if isinstance(step, Finish):
+        return _finish(step)
+    assert isinstance(step, Quantize)
+    return _quantize(step)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _runs(array: Strided, width: int, aligned_starts: bool = True) -> str:
+    """For runs of `width` columns, which start at its multiples if `aligned_starts`."""
+    step = array.strides[-1]
+    if step != 1:
+        return "unknown" if step else "repeated"
+    run_bytes, odd_bits = divmod(width * array.dtype.bits, 8)
+    whole = aligned_starts and not odd_bits and array.columns % width == 0
+    wide = whole and array.row_alignment >= min(run_bytes, VECTOR_BYTES)
+    return "whole_and_aligned" if wide else "consecutive"
+
+
+def _start(step: Step, array: Strided) -> Launch:
+    launch = Launch(_FOLDER / f"{step.kind}.cu", max(len(array.batch), 1))
+    launch.add_shape(array)
+    return launch
+
+
+def _cover(launch: Launch, batch: Shape, rows: int, columns: int, widest: int = _THREADS) -> None:
+    """A thread for each of rows x columns."""
+    across = min(_power_of_two(columns), widest)
+    down = _THREADS // across
+    launch.block = (across, down, 1)
+    deep, tall = min(math.prod(batch), _MAX_GRID), min(ceil_div(rows, down), _MAX_GRID)
+    launch.grid = (ceil_div(columns, across), tall, deep)
+
+
+def _pack(step: Pack) -> Launch:
+    source, out, scale = step.source, step.out, step.scale
+    flipped = out.strides[-2] == 1 and out.strides[-1] > 1
+    if flipped:
+        source, out, scale = source.transposed(), out.transposed(), scale and scale.transposed()
+    transposed = source.strides[-2] == 1 and abs(source.strides[-1]) > 1
+    width, height = VECTOR_BYTES // out.dtype.itemsize, 2
+    if transposed:
+        width, height = min(width, 8), min(VECTOR_BYTES // source.dtype.itemsize, 8)
+    launch = _start(step, out)
+    launch.words |= {"source_rows": source.rows, "source_columns": source.columns}
+    # Runs along M are left unknown, or another M could need another kernel.
+    runs = None if flipped or step.columns_are_m else partial(_runs, width=width)
+    launch.add_matrix("source", source, None if transposed else runs)
+    launch.add_scale("scale", "", scale)
+    launch.add_matrix("out", out, runs)
+    launch.add_number("host_scale", step.host_scale)
+    launch.compute_for(source.dtype, out.dtype)
+    launch.parameters |= {"WIDTH": width, "HEIGHT": height}
+    launch.parameters |= {"TRANSPOSED": transposed, "DIVIDES": step.divides}
+    # A warp that transposes is 8 tiles by 4, so that its reads and its writes both fill sectors.
+    widest = 8 if transposed else _THREADS
+    _cover(launch, out.batch, ceil_div(out.rows, height), ceil_div(out.columns, width), widest)
+    return launch
+
+
+def _finish(step: Finish) -> Launch:
+    out = step.out
+    product, constant = (
+        (step.product, 0) if isinstance(step.product, Strided) else (None, step.product)
+    )
+    width = min(VECTOR_BYTES // out.dtype.itemsize, 8)
+    launch = _start(step, out)
+    aligned = _runs(out, width) == "whole_and_aligned"
+    runs = partial(_runs, width=width, aligned_starts=aligned)
+    launch.add_matrix("product", product, runs)
+    launch.words["constant"] = int(constant)
+    launch.add_formula(step.terms, out, runs)
+    launch.compute_for(product and product.dtype, out.dtype)
+    height = 1 if aligned else 2  # narrow loads keep memory busy only in greater numbers
+    launch.parameters |= {"WIDTH": width, "HEIGHT": height}
+    shifted = runs(out) == "consecutive"
+    _cover(launch, out.batch, ceil_div(out.rows, height), ceil_div(out.columns, width) + shifted)
+    return launch
+
+
+def _quantize(step: Quantize) -> Launch:
+    source = step.source
+    rows, columns = min(step.block[0], source.rows), min(step.block[1], source.columns)
+    width = 2 * VECTOR_BYTES // source.dtype.itemsize
+    dense = source.strides[-1] == 1 and source.row_alignment >= VECTOR_BYTES
+    if not dense or source.columns % width or columns % width:
+        width = 1
+    launch = _start(step, step.scale)
+    launch.words |= {"rows": source.rows, "columns": source.columns, "block_rows": rows}
+    launch.words |= {"block_columns": columns, "largest": int(step.largest or 0)}
+    runs_of = partial(_runs, width=width)
+    launch.add_matrix("source", source, runs_of)
+    launch.add_matrix("scale", step.scale)
+    launch.add_matrix("out", step.out, runs_of)
+    launch.parameters |= {"WIDTH": width, "HELD": _HELD_RUNS}
+    runs = ceil_div(columns, width)
+    runs_each = _HELD_RUNS if source.size > _SMALL_ARRAY else _HELD_RUNS // 2
+    team = min(_power_of_two(ceil_div(rows * runs, runs_each)), 1024)
+    across = min(_power_of_two(runs), team)
+    teams = 1 if team > 32 else min(_THREADS // team, 64)
+    launch.block = (across, team // across, teams)
+    launch.grid = (ceil_div(step.scale.size, teams), 1, 1)
+    return launch

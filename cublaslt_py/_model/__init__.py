@@ -1,0 +1,1 @@
+"""Plain data: types, arrays, scales, problems, steps, algorithms and cards."""

@@ -1,0 +1,167 @@
+"""A call in canonical form: batches of a (M, K) times the transpose of b (N, K)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from .arguments import MAX_EXTENT, Factors
+from .scales import WHOLE, Scale
+from .strided import VECTOR_BYTES, Shape, Strided
+
+ACTIVATIONS = ("relu", "gelu", "gelu_erf", "silu")
+GATES = {"swiglu": "silu", "geglu": "gelu"}  # one half's activation, which the other multiplies
+EPILOGUES = (None, *ACTIVATIONS, *GATES)
+PRECISIONS = ("default", "tf32", "fast")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The part of the formula that one step applies to its product. Arrays broadcast to it."""
+
+    host_factor: Factors = ()
+    scale_a: Strided | None = None  # (M, 1)
+    scale_b: Strided | None = None  # (1, N)
+    dq_scale: Strided | None = None
+    addend: Strided | None = None
+    beta: Factors = ()
+    bias: Strided | None = None
+    epilogue: str | None = None
+    scale_out: Strided | None = None
+    host_scale_out: Factors = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Problem:
+    """All that a plan depends on. Every array but the one-element ones has the same batch axes."""
+
+    device: int | None  # None for host arrays
+    result_shape: Shape  # as the caller sees it
+    a: Strided
+    b: Strided
+    out: Strided
+    bias: Strided | None  # (1, N)
+    addend: Strided | None  # (M, N)
+    scale_a: Scale | None
+    scale_b: Scale | None
+    dq_scale: Strided | None  # (1, 1)
+    scale_out: Strided | None  # (1, 1)
+    host_factor: Factors  # alpha, and the scales of the product that are host numbers
+    beta: Factors
+    host_scale_out: Factors
+    epilogue: str | None
+    precision: str
+    batch_invariant: bool
+    aliased: bool  # out overlaps an input, other than by being the addend
+
+    @property
+    def m(self) -> int:
+        return self.a.rows
+
+    @property
+    def n(self) -> int:
+        return self.b.rows
+
+    @property
+    def k(self) -> int:
+        return self.a.columns
+
+    @property
+    def batches(self) -> int:
+        return math.prod(self.a.batch)
+
+    @property
+    def results(self) -> tuple[Strided, ...]:
+        """What a call with no `out` allocates."""
+        return (Strided.dense(self.out.slot, self.out.dtype, self.result_shape),)
+
+    @property
+    def arrays(self) -> tuple[Strided, ...]:
+        scales = (scale.values for scale in (self.scale_a, self.scale_b) if scale)
+        others = (self.bias, self.addend, *scales, self.dq_scale, self.scale_out)
+        return (self.a, self.b, self.out, *filter(None, others))
+
+    @property
+    def block_scales(self) -> tuple[Scale | None, ...]:
+        """Those of a and b that cannot wait until after the product."""
+        return tuple(x if x and not x.per_row else None for x in (self.scale_a, self.scale_b))
+
+    @property
+    def terms(self) -> Terms:
+        """All the rest of the formula."""
+        a, b = (x.values if x and x.per_row else None for x in (self.scale_a, self.scale_b))
+        same = {field.name: getattr(self, field.name) for field in fields(Terms)}
+        return replace(Terms(**same), scale_a=a, scale_b=b and b.transposed())
+
+    def key(self, m: str) -> str:
+        """The problem in words, with `m` for M. Tuning files hold these, so none may change."""
+        words = [
+            "x".join(map(str, (*self.a.batch, m, self.n, self.k))),
+            f"a={_layout(self.a, 'KxM')} b={_layout(self.b, 'KxN')} out={_layout(self.out, 'NxM')}",
+        ]
+        for name in ("bias", "addend", "dq_scale", "scale_out"):
+            if array := getattr(self, name):
+                words.append(f"{name}={array.dtype}")
+        for name in ("scale_a", "scale_b"):
+            if scale := getattr(self, name):
+                block = "x".join("all" if size == WHOLE else str(size) for size in scale.block)
+                words.append(f"{name}={scale.values.dtype}/{block}")
+        if self.epilogue:
+            words.append(f"epilogue={self.epilogue}")
+        if self.precision != "default":
+            words.append(f"precision={self.precision}")
+        flags = ("host_factor", "host_scale_out", "batch_invariant", "aliased")
+        return " ".join(words + [flag for flag in flags if getattr(self, flag)])
+
+    def __repr__(self) -> str:
+        return f"MxNxK={self.key(str(self.m))}"
+
+    def simplified(self) -> Problem:
+        """With as few batch axes as the strides allow. Batches that share b become more rows."""
+        problem = self
+        for axis in reversed(range(len(self.a.batch) - 1)):
+            problem = problem._merged(axis) or problem
+        return (problem.a.batch and problem._merged(len(problem.a.batch) - 1)) or problem
+
+    def _merged(self, axis: int) -> Problem | None:
+        into_rows = axis == len(self.a.batch) - 1
+        changes: dict[str, Any] = {}
+        for name in ("a", "b", "out", "addend", "scale_a", "scale_b"):
+            field = getattr(self, name)
+            if field is None:
+                continue
+            array = field.values if isinstance(field, Scale) else field
+            block = field.block if isinstance(field, Scale) else None
+            if into_rows and name in ("b", "scale_b"):
+                array = None if array.strides[axis] else array.sliced(axis, 0, 1).merged(axis)
+            elif into_rows and block and array.shape[axis] > 1:
+                array, block = _scale_rows_merged(field, self.m, axis)
+            else:
+                array = array.merged(axis)
+            if array is None or array.rows > MAX_EXTENT:
+                return None
+            changes[name] = Scale(array, block) if block else array
+        return replace(self, **changes)
+
+
+def _scale_rows_merged(scale: Scale, m: int, axis: int) -> tuple[Strided | None, tuple[int, int]]:
+    values, (rows, columns) = scale.values, scale.block
+    if rows == WHOLE and not values.strides[axis]:
+        return values.sliced(axis, 0, 1).merged(axis), scale.block
+    return (values.merged(axis) if values.rows == m else None), (1, columns)
+
+
+def _layout(matrix: Strided, if_transposed: str) -> str:
+    """The type, then whatever sets the layout apart from dense, aligned rows."""
+    row_step, column_step = matrix.strides[-2:]
+    words = [matrix.dtype.name]
+    if column_step not in (0, 1):
+        words.append(if_transposed if row_step in (0, 1) else "strided")
+    elif row_step not in (0, matrix.columns):
+        words.append(f"ld{row_step}")
+    if matrix.batch and not any(matrix.strides[:-2]):
+        words.append("shared")
+    if matrix.alignment < VECTOR_BYTES:
+        words.append(f"align{matrix.alignment}")
+    return "/".join(words)

@@ -1,0 +1,91 @@
+"""The one rule for scales: an operand's shape, each of the last two axes divided by a block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import final
+
+from .._errors import ArgumentError
+from .dtypes import BFLOAT16, E4M3, E8M0, FP4, UINT8, DType
+from .strided import Shape, Strided, ceil_div, round_up
+
+WHOLE = 1 << 31  # a block that covers any axis
+BLOCKS = (WHOLE, 1, 16, 32, 128)
+
+
+@final
+@dataclass(frozen=True)
+class Scale:
+    """Element (i, j) of the operand is scaled by values[i // block[0], j // block[1]]."""
+
+    values: Strided
+    block: tuple[int, int]
+
+    @property
+    def per_tensor(self) -> bool:
+        return not any(self.values.strides)
+
+    @property
+    def per_row(self) -> bool:
+        """Whether it can be applied after the product, a value to a row. True per tensor too."""
+        return self.block[0] in (1, WHOLE) and self.block[1] == WHOLE
+
+    def transposed(self) -> Scale:
+        return Scale(self.values.transposed(), (self.block[1], self.block[0]))
+
+
+def fastest_strides(block: Shape, rows: int, columns: int) -> tuple[int, int]:
+    """The layout in which products read a (rows, columns) matrix of scales without a copy."""
+    return (round_up(columns, 4), 1) if block == (128, 128) else (1, rows)
+
+
+def is_exact_in_16_bits(operand: Strided, scale: Scale | None, dtype: DType = BFLOAT16) -> bool:
+    """Whether `dtype` holds every value of the operand times its block scale."""
+    if scale is None or (operand.dtype, scale.values.dtype) == (FP4, E4M3):
+        return True
+    return scale.values.dtype is E8M0 and dtype is BFLOAT16
+
+
+def broadcasts(shape: Shape, onto: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(onto), strict=False)
+    return len(shape) <= len(onto) and all(extent in (1, target) for extent, target in pairs)
+
+
+def check_type(values: Strided) -> None:
+    argument = values.slot
+    if values.dtype.is_float and values.dtype is not FP4:
+        return
+    remedy = "Convert it to float32."
+    if values.dtype is UINT8:
+        remedy = f'If its bytes are exponents, pass lt.view({argument}, "e8m0").'
+    raise ArgumentError(f"{argument} is {values.dtype}, but scales have a float type. {remedy}")
+
+
+def fit(values: Strided, operand: Shape, batch: Shape) -> Scale:
+    """Reads the blocks off a scale's shape. `operand` is the matrix shape as passed."""
+    check_type(values)
+    argument = values.slot
+    if values.size == 1:
+        return Scale(values.reshaped((*batch, 1, 1), (0,) * (len(batch) + 2)), (WHOLE, WHOLE))
+    rows, columns = (
+        {max(ceil_div(extent, block), block == WHOLE): block for block in reversed(BLOCKS)}
+        for extent in operand
+    )
+    if len(values.shape) < 2:
+        raise ArgumentError(
+            f"{argument} has shape {values.shape}, and a 1-D scale is ambiguous. Pass shape "
+            f"({operand[0]}, 1) for one value a row, or (1, {operand[1]}) for one a column."
+        )
+    if values.rows not in rows or values.columns not in columns:
+        fitting = ", ".join(str((r, c)) for r in sorted(rows) for c in sorted(columns))
+        raise ArgumentError(
+            f"{argument} has shape {values.shape}, which does not fit its operand's {operand}. "
+            "Each axis is the operand's, divided by a block of 1, 16, 32, 128 or the whole axis "
+            f"and rounded up. These would fit: {fitting}."
+        )
+    if not broadcasts(values.batch, batch):
+        raise ArgumentError(
+            f"{argument} has batch axes {values.batch}, which do not broadcast to {batch}."
+        )
+    block = (rows[values.rows], columns[values.columns])
+    return Scale(values.broadcast((*batch, values.rows, values.columns)), block)

@@ -1,0 +1,119 @@
+"""The kinds of step that a plan is made of. They say what to compute, not how."""
+
+import math
+from dataclasses import dataclass, field
+
+from .arguments import Factors
+from .dtypes import DType
+from .problem import Problem, Terms
+from .scales import Scale
+from .strided import (
+    SCRATCH,
+    VECTOR_BYTES,
+    WIDEST_ALIGNMENT,
+    Shape,
+    Strided,
+    dense_strides,
+    round_up,
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Step:
+    reason: str
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    def __repr__(self) -> str:
+        return f"<{self.kind}: {self.reason}>"
+
+
+@dataclass(frozen=True, repr=False)
+class Pack(Step):
+    """out = source * scale, converted. Where out is larger than source, it gets zeros."""
+
+    source: Strided
+    out: Strided
+    scale: Scale | None = None
+    divides: bool = False  # by the scale, or without one by host_scale
+    host_scale: Factors = ()
+    columns_are_m: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Finish(Step):
+    """out = the terms applied to a product, which may be a constant, and is cropped to fit."""
+
+    product: Strided | float
+    out: Strided
+    terms: Terms
+
+
+@dataclass(frozen=True, repr=False)
+class Multiply(Step):
+    """An operation's product, in whose place a provider puts the steps that compute it."""
+
+    problem: Problem
+
+
+@dataclass(frozen=True, repr=False)
+class ProviderStep(Step):
+    """out = the terms applied to scaled a @ b.T, by an algorithm. Each provider has a subclass."""
+
+    a: Strided
+    b: Strided
+    out: Strided
+    terms: Terms
+    scale_a: Scale | None = None
+    scale_b: Scale | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Quantize(Step):
+    """scale = each block's largest magnitude / largest, or 1 for 0; out = source / scale.
+
+    With no `largest`, scale gets the magnitude itself, for a later step to reduce further.
+    """
+
+    source: Strided
+    block: tuple[int, int]
+    scale: Strided
+    largest: float | None = None
+    out: Strided | None = None
+
+
+@dataclass
+class Recipe:
+    """Steps in order, and the scratch memory that they share."""
+
+    steps: list[Step] = field(default_factory=list)
+    scratch_bytes: int = 0
+
+    def temporary(self, dtype: DType, shape: Shape, padded: bool = True) -> Strided:
+        """New scratch in C order. If `padded`, each row starts on a 16-byte boundary."""
+        multiple = max(VECTOR_BYTES // dtype.itemsize, 1) if padded else 1
+        strides = dense_strides(shape, multiple)
+        array = Strided(SCRATCH, dtype, shape, strides, offset=self.scratch_bytes)
+        elements = math.prod(shape[:-1]) * round_up(shape[-1], multiple)
+        self.scratch_bytes += round_up(elements * dtype.itemsize, WIDEST_ALIGNMENT)
+        return array
+
+    def packed(
+        self,
+        reason: str,
+        source: Strided,
+        dtype: DType,
+        extents: Shape,
+        scale: Scale | None = None,
+        columns_are_m: bool = False,
+    ) -> Strided:
+        """A copy with dense, aligned rows. What all batches share is copied once."""
+        batch = source.batch
+        if not any(source.strides[:-2]) and not (scale and any(scale.values.strides[:-2])):
+            source = source.first_matrix()
+            scale = scale and Scale(scale.values.first_matrix(), scale.block)
+        out = self.temporary(dtype, (*source.batch, *extents))
+        self.steps.append(Pack(reason, source, out, scale, columns_are_m=columns_are_m))
+        return out.broadcast((*batch, *extents))

@@ -1,0 +1,29 @@
+"""What the library can be asked for. Each has its public function and one Operation."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._model.arguments import Arguments
+from .._model.steps import Recipe
+from .._model.strided import Strided
+from .values import Reader, Values
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """Its function calls `_native.run(operation, options, stream, *inputs, out)`."""
+
+    inputs: tuple[str, ...]  # arrays or numbers; the first gives the device and the framework
+    outputs: tuple[str, ...]  # the first is out, whose type is the option out_dtype
+    options: Any  # a NamedTuple class; the warm path passes a plain tuple
+    # Whether this one-element host array counts as a number, given if the call is on the host.
+    is_number: Callable[[Strided, bool], bool]
+    # The checks, which give a hashable problem with a `device`, and the `results` to allocate.
+    describe: Callable[[Any, Arguments], Any]
+    outline: Callable[[Any], Recipe]  # the problem's steps, with a Multiply for its product
+    evaluate: Callable[[Any, Reader, Mapping[str, complex]], list[Values]]  # the same, in NumPy
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return (*self.inputs, *self.outputs)

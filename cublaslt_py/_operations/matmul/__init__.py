@@ -1,0 +1,74 @@
+"""matmul and linear. They forward positionally, which keeps a warm call cheap."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..._model.algo import Algo
+from ..._model.problem import Problem
+from ..._model.steps import Finish, Multiply, Pack, Recipe
+from ..._native import run
+from .. import Operation
+from .arguments import SCALES, Options, describe, is_number
+from .reference import evaluate
+
+
+def _outline(problem: Problem) -> Recipe:
+    recipe = Recipe()
+    if problem.out.size == 0:
+        return recipe
+    problem = problem.simplified()
+    out = problem.out
+    if problem.aliased:
+        problem = replace(problem, out=recipe.temporary(out.dtype, out.shape))
+    if problem.k == 0:
+        terms = replace(problem.terms, scale_a=None, scale_b=None)
+        recipe.steps.append(Finish("K is 0, so the product is 0", 0.0, problem.out, terms))
+    else:
+        recipe.steps.append(Multiply("the product", problem))
+    if problem.aliased:
+        recipe.steps.append(Pack("out overlaps an input, so it is written last", problem.out, out))
+    return recipe
+
+
+_INPUTS = ("a", "b", "bias", "addend", *SCALES, "alpha", "beta")
+MATMUL = Operation(_INPUTS, ("out",), Options, is_number, describe, _outline, evaluate)
+
+# fmt: off
+
+
+def matmul(
+    a: Any, b: Any, *, bias: Any = None, epilogue: str | None = None, addend: Any = None,
+    alpha: Any = None, beta: Any = None, scale_a: Any = None, scale_b: Any = None,
+    dq_scale: Any = None, scale_out: Any = None, transpose_a: bool = False,
+    transpose_b: bool = False, out: Any = None, out_dtype: Any = None, precision: str = "default",
+    batch_invariant: bool = False, algo: Algo | None = None, stream: Any = None,
+) -> Any:
+    """Multiplies two arrays of any DLPack producer, with the shapes of `numpy.matmul`.
+
+        epilogue(alpha * dq_scale * (scale_a * a) @ (scale_b * b) + beta * addend + bias)
+        / scale_out
+
+    A missing factor is 1. `epilogue` is None, "relu", "gelu", "gelu_erf", "silu", "swiglu" or
+    "geglu". The work goes on the current stream of `a`'s framework, or on `stream`, and the result
+    is an array of that framework, or `out`.
+    """
+    result = run(
+        MATMUL, (epilogue, transpose_a, transpose_b, out_dtype, precision, batch_invariant, algo),
+        stream, a, b, bias, addend, scale_a, scale_b, dq_scale, scale_out, alpha, beta, out,
+    )
+    return result if out is None else out
+
+
+def linear(
+    x: Any, weight: Any, bias: Any = None, *, epilogue: str | None = None, addend: Any = None,
+    alpha: Any = None, beta: Any = None, scale_a: Any = None, scale_b: Any = None,
+    dq_scale: Any = None, scale_out: Any = None, transpose_a: bool = False, out: Any = None,
+    out_dtype: Any = None, precision: str = "default", batch_invariant: bool = False,
+    algo: Algo | None = None, stream: Any = None,
+) -> Any:
+    """`matmul` with `transpose_b=True`: `weight` is stored (N, K), as in `torch.nn.Linear`."""
+    result = run(
+        MATMUL, (epilogue, transpose_a, True, out_dtype, precision, batch_invariant, algo),
+        stream, x, weight, bias, addend, scale_a, scale_b, dq_scale, scale_out, alpha, beta, out,
+    )
+    return result if out is None else out

@@ -1,0 +1,69 @@
+"""The formula in NumPy, for machines with no GPU and for checking algorithms."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ..._model.dtypes import COMPLEX128, FLOAT64
+from ..._model.problem import GATES, Problem
+from ..._model.scales import Scale
+from ..._model.strided import Strided
+from ..values import Reader, Values, rounded, spread
+
+
+def _gelu(x: Values) -> Values:
+    return _times_sigmoid(x, math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+
+
+def _times_sigmoid(x: Values, y: Values) -> Values:
+    return np.asarray(x / (1 + np.exp(-y)))
+
+
+_ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": _gelu,
+    "gelu_erf": lambda x: x / 2 * np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)),
+    "silu": lambda x: _times_sigmoid(x, x),
+}
+
+
+def after_product(
+    problem: Problem, x: Values, read: Reader, numbers: Mapping[str, complex]
+) -> Values:
+    """The rest of the formula, unrounded. A host number that is not in `numbers` is 1."""
+    for slot in problem.host_factor:
+        x = x * numbers.get(slot, 1)
+    if problem.dq_scale:
+        x = x * read(problem.dq_scale).real
+    if problem.addend:
+        x = x + numbers.get("beta", 1) * read(problem.addend)
+    if problem.bias:
+        x = x + read(problem.bias)
+    if problem.epilogue in GATES:
+        gate, x = np.split(x, 2, axis=-1)
+        x = _ACTIVATIONS[GATES[problem.epilogue]](gate) * x
+    elif problem.epilogue:
+        x = _ACTIVATIONS[problem.epilogue](x)
+    if problem.scale_out:
+        x = x / read(problem.scale_out).real
+    return x / numbers.get("scale_out", 1) if problem.host_scale_out else x
+
+
+def evaluate(problem: Problem, read: Reader, numbers: Mapping[str, complex]) -> list[Values]:
+    """The result in double precision, then rounded. `numbers` has the factors on the host."""
+    wide = (COMPLEX128 if problem.a.dtype.is_complex else FLOAT64).numpy
+
+    def widened(array: Strided) -> Values:
+        return read(array).astype(wide)
+
+    def operand(array: Strided, scale: Scale | None) -> Values:
+        if scale:
+            return np.asarray(widened(array) * spread(read(scale.values), scale, array))
+        shared = array.size and not any(array.strides[:-2])  # so broadcast without a copy
+        return widened(array.first_matrix() if shared else array)
+
+    with np.errstate(all="ignore"):
+        a, b = operand(problem.a, problem.scale_a), operand(problem.b, problem.scale_b)
+        result = after_product(problem, a @ b.swapaxes(-1, -2), widened, numbers)
+        return [np.broadcast_to(rounded(result, problem.out.dtype), problem.out.shape)]

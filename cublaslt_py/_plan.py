@@ -1,0 +1,122 @@
+"""From a problem to its launches: asks the providers for its product, and binds every step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from . import _native, _providers, _runtime
+from ._errors import ArgumentError, NotSupportedError
+from ._kernels.passes import launch_for
+from ._model.algo import Algo
+from ._model.card import Card
+from ._model.steps import Multiply, ProviderStep, Recipe, Step
+from ._model.strided import SCRATCH
+from ._operations import Operation
+from ._providers.provider import Bindable, Table
+
+
+@dataclass(eq=False, repr=False)
+class Plan:
+    """What a call would do for one signature of arguments."""
+
+    _operation: Operation
+    problem: Any
+    steps: tuple[Step, ...]
+    scratch_bytes: int = 0
+    algo: Algo | None = None  # None where nothing is multiplied on a GPU
+    _program: _native.Program | None = None
+    _reusable: bool = True
+
+    def __repr__(self) -> str:
+        head = f"Plan({self.problem}, algo={self.algo}, scratch_bytes={self.scratch_bytes})"
+        return "\n  ".join([head, *map(repr, self.steps)])
+
+    def algorithms(self) -> list[Algo]:
+        """The valid algorithms for this problem, this plan's own first."""
+        return self._listed(lambda table: table.algorithms(None))
+
+    def _suggestions(self) -> list[Algo]:
+        return self._listed(lambda table: table.suggestions())
+
+    def _with(self, algo: Algo) -> Plan:
+        return build(self._operation, self.problem, algo)
+
+    def _tables(self) -> dict[str, Table]:
+        """Of each provider that can run the product, the most general first."""
+        outline, card = self._operation.outline(self.problem), _runtime.card(self.problem.device)
+        names = dict.fromkeys(provider.name for provider in reversed(_providers.PROVIDERS))
+        offers = (next(_offers(candidates(outline, card, name)), None) for name in names)
+        return {default.provider: tables[0] for _, tables, default in filter(None, offers)}
+
+    def _listed(self, ask: Callable[[Table], Iterable[Algo]]) -> list[Algo]:
+        if self.algo is None:
+            return []
+        listed = (algo for table in self._tables().values() for algo in ask(table))
+        return list(dict.fromkeys([self.algo, *listed]))
+
+
+class Candidate(NamedTuple):
+    """An outline, with one provider's steps in place of its product."""
+
+    recipe: Recipe
+    table_for: Callable[[Step], Table]
+
+
+def candidates(outline: Recipe, card: Card, name: str | None = None) -> Iterator[Candidate]:
+    """The default first, or only those of the provider with that name. It needs no GPU."""
+    [multiply] = (step for step in outline.steps if isinstance(step, Multiply))
+    at, product = outline.steps.index(multiply), multiply.problem
+    for provider in _providers.PROVIDERS:
+        if name not in (None, provider.name) or not provider.can_run(product, card):
+            continue
+        if name or provider.should_run(product, card):
+            recipe = Recipe(outline.steps[:at], outline.scratch_bytes)
+            provider.add_steps(product, card, recipe)
+            recipe.steps += outline.steps[at + 1 :]
+            yield Candidate(recipe, partial(provider.table, problem=product, card=card))
+
+
+def _offers(routes: Iterable[Candidate]) -> Iterator[tuple[Recipe, list[Table], Algo]]:
+    """Those that have an algorithm, with each product step's table and the default."""
+    for recipe, table_for in routes:
+        tables = [table_for(step) for step in recipe.steps if isinstance(step, ProviderStep)]
+        if default := next(tables[0].suggestions(), None):
+            yield recipe, tables, default
+
+
+def build(operation: Operation, problem: Any, algo: Algo | None = None) -> Plan:
+    """The plan with `algo`, or else with the default algorithm."""
+    if algo is not None and not isinstance(algo, Algo):
+        raise ArgumentError(f"algo is {algo!r}; pass one of plan(...).algorithms().")
+    card, recipe = _runtime.card(problem.device), operation.outline(problem)
+    slots = {slot: i for i, slot in enumerate(operation.slots)} | {SCRATCH: _native.SCRATCH_SLOT}
+    chosen, launches = None, []
+    with _native.DeviceScope(problem.device):
+        if any(isinstance(step, Multiply) for step in recipe.steps):
+            recipe, chosen, products = _product(recipe, card, algo, problem)
+        for step in recipe.steps:
+            launch = products.pop(0) if isinstance(step, ProviderStep) else launch_for(step)
+            launches.append(launch.bound(problem.device, slots))
+    program = _native.Program(launches, recipe.scratch_bytes)
+    return Plan(operation, problem, tuple(recipe.steps), recipe.scratch_bytes, chosen, program)
+
+
+def _product(
+    outline: Recipe, card: Card, algo: Algo | None, problem: object
+) -> tuple[Recipe, Algo, list[Bindable]]:
+    """The first candidate that can be taken, its algorithm, and the launches of its provider."""
+    for recipe, tables, default in _offers(candidates(outline, card, algo and algo.provider)):
+        try:
+            launches = [table.launch(algo or default) for table in tables]
+        except ArgumentError as reason:
+            raise ArgumentError(f"{algo or default} does not fit {problem}: {reason}.") from None
+        return recipe, launches[0][0], [launch for _, launch in launches]
+    if algo is None:
+        advice = "Try another dtype or a newer cuBLAS"
+        raise NotSupportedError(f"There is no algorithm for {problem} on {card.name}. {advice}.")
+    needs = {x.name: f"{x.name} needs {x.needs}" for x in _providers.PROVIDERS}
+    lack = needs.get(algo.provider, f"the providers are {', '.join(needs)}")
+    raise ArgumentError(f"{algo} does not fit {problem}: {lack}.")

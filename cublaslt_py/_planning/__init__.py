@@ -1,1 +1,0 @@
-"""From a call's signature to its steps. Runs once per signature."""

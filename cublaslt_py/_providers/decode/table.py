@@ -1,0 +1,127 @@
+"""The decode kernel's step, its settings, and its launch."""
+
+import itertools
+from collections.abc import Iterator
+from math import inf
+from pathlib import Path
+from typing import NamedTuple
+
+from ..._errors import ArgumentError
+from ..._kernels.launch import Launch
+from ..._model.algo import Algo
+from ..._model.card import Card
+from ..._model.dtypes import BFLOAT16, FLOAT16
+from ..._model.problem import GATES, Problem
+from ..._model.scales import is_exact_in_16_bits
+from ..._model.steps import ProviderStep
+from ..._model.strided import ceil_div, round_up
+
+
+class Decode(ProviderStep):
+    """The whole formula in one launch. Its two scales are the block ones."""
+
+
+class Settings(NamedTuple):
+    tiles: int  # of 16 weight rows, in a thread block
+    token_tiles: int  # of 8 rows of x
+    warps: int
+    stages: int  # of loads that each warp makes at once
+    prefetch_bytes: int  # of each weight row
+
+
+def _algo(settings: Settings) -> Algo:
+    return Algo(
+        "decode",
+        tile=f"{16 * settings.tiles}x{8 * settings.token_tiles}",
+        stages=str(settings.stages),
+        split_k=settings.warps,
+        custom=settings.prefetch_bytes,
+    )
+
+
+_SOURCE = Path(__file__).with_name("decode.cu")
+_STEP_BYTES = 64  # of a weight row
+_SHARED_SUMS = 96  # tiles x token tiles x warps whose sums fill a block's 48 KiB
+_GRID = itertools.product((1, 2, 3, 4), (1, 2, 4), (4, 8, 16), (1, 2, 4), (512, 2048))
+_SETTINGS = {
+    _algo(s): s
+    for s in map(Settings._make, _GRID)
+    if s.tiles * s.stages <= 8 and s.tiles * s.token_tiles * s.warps <= _SHARED_SUMS
+}
+
+# Tiles, token tiles, warps and stages, as measured on Hopper. The key is the bits of x and of the
+# weights, and the most rows of x. Each holds up to a load, which is the number of 16 x 16 tiles of
+# the result for each multiprocessor. Mostly, the winner has as many reads under way as still lets
+# all blocks run at once.
+_ByLoad = dict[float, tuple[int, int, int, int]]
+_FASTEST: dict[tuple[int, int, int], _ByLoad] = {
+    (16, 16, 8): {
+        1: (1, 1, 16, 4),
+        1.5: (1, 1, 8, 4),
+        2: (2, 1, 16, 4),
+        3: (1, 1, 16, 1),
+        inf: (1, 1, 8, 4),
+    },
+    (16, 16, 16): {1: (1, 2, 16, 4), 2: (1, 2, 8, 4), 3: (3, 2, 8, 2), inf: (1, 2, 4, 4)},
+    (8, 8, 8): {1: (1, 1, 16, 4), 2: (1, 1, 16, 2), 3: (1, 1, 16, 1), inf: (1, 1, 8, 2)},
+    (8, 8, 16): {1: (1, 2, 16, 4), 2: (1, 2, 8, 4), 10: (1, 2, 16, 1), inf: (1, 2, 4, 4)},
+    (16, 8, 8): {1: (1, 1, 16, 4), 2: (1, 1, 8, 4), 3: (1, 1, 16, 1), inf: (1, 1, 8, 2)},
+    (16, 8, 16): {1: (1, 2, 16, 4), 2: (1, 2, 16, 1), 3: (1, 2, 8, 2), inf: (2, 2, 8, 1)},
+    (16, 4, 8): {1: (1, 1, 16, 2), 2: (1, 1, 16, 1), 3: (1, 1, 8, 2), inf: (2, 1, 8, 1)},
+    (16, 4, 16): {1: (1, 2, 8, 4), 2: (2, 2, 16, 1), 3: (3, 2, 16, 1), inf: (4, 2, 4, 1)},
+}
+_MORE_ROWS: _ByLoad = {1: (1, 2, 16, 2), 2: (2, 2, 8, 2), 4: (1, 4, 8, 2), inf: (2, 4, 4, 2)}
+
+
+class DecodeTable:
+    def __init__(self, step: Decode, problem: Problem, card: Card) -> None:
+        self.step, self.card = step, card
+
+    def suggestions(self) -> Iterator[Algo]:
+        x, weights = self.step.a, self.step.b
+        result_tiles = ceil_div(weights.rows, 16) * ceil_div(x.rows, 16)
+        load = result_tiles / self.card.multiprocessors
+        by_load = _FASTEST.get((x.dtype.bits, weights.dtype.bits, round_up(x.rows, 8)), _MORE_ROWS)
+        tiles, token_tiles, warps, stages = by_load[min(most for most in by_load if most >= load)]
+        steps = ceil_div(x.columns * weights.dtype.bits, 8 * _STEP_BYTES)
+        while stages > 1 and warps * stages >= 2 * steps:  # or a short K leaves warps idle
+            stages //= 2
+        prefetch_bytes = 2048 if load <= 1 or (load <= 2 and steps > 128) else 512
+        yield _algo(Settings(tiles, token_tiles, warps, stages, prefetch_bytes))
+
+    def algorithms(self, deadline: float | None) -> list[Algo]:
+        needed = ceil_div(self.step.a.rows, 8)
+        useful = (needed,) if needed <= 2 else (2, 4)
+        return [algo for algo, settings in _SETTINGS.items() if settings.token_tiles in useful]
+
+    def cycles(self, algo: Algo) -> None:
+        return None
+
+    def launch(self, algo: Algo) -> tuple[Algo, Launch]:
+        if algo not in _SETTINGS:
+            raise ArgumentError("the decode kernel has no such setting")
+        step, settings, x, weights = self.step, _SETTINGS[algo], self.step.a, self.step.b
+        launch = Launch(_SOURCE, block=(32 * settings.warps, 1, 1))
+        launch.words |= {"m": x.rows, "k": x.columns, "prefetch_bytes": settings.prefetch_bytes}
+        for member, array in (("x", x), ("weight", weights)):
+            in_bytes = (array.strides[0] * array.dtype.bits // 8, 1)
+            launch.add_matrix(member, array.reshaped(array.shape, in_bytes))
+        launch.add_scale("block_scale_a", "A_", step.scale_a)
+        launch.add_scale("block_scale_b", "B_", step.scale_b)
+        launch.add_formula(step.terms, step.out)
+        launch.compute_for(None, step.out.dtype)
+        small_blocks = step.scale_b if step.scale_b and step.scale_b.block[1] < 128 else None
+        fits_float16 = x.dtype is not BFLOAT16 and is_exact_in_16_bits(
+            weights, small_blocks, FLOAT16
+        )
+        launch.parameters |= {
+            "Half": "float16" if fits_float16 else "bfloat16",
+            "TOKEN_TILES": settings.token_tiles,
+            "TILES": settings.tiles,
+            "WARPS": settings.warps,
+            "STAGES": settings.stages,
+        }
+        columns = settings.tiles * (8 if step.terms.epilogue in GATES else 16)
+        blocks = ceil_div(step.out.columns, columns) * ceil_div(x.rows, 8 * settings.token_tiles)
+        launch.grid = (blocks, 1, 1)
+        return algo, launch

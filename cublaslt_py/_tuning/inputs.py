@@ -1,0 +1,136 @@
+"""Random operands for a problem, and a cheap check of a result against the formula.
+
+Each array repeats a short random block, so the host knows every element without holding them.
+"""
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from .._model.dtypes import FP4, FP8, INT32
+from .._model.problem import GATES, Problem
+from .._model.scales import Scale
+from .._model.strided import Strided
+from .._operations.matmul.reference import after_product
+
+Indices = NDArray[np.int64]
+
+PERIOD = 16 * 16381  # a prime number of aligned pieces, so that rows do not repeat each other
+SAMPLED_LINES = 32
+SAMPLED_OPERAND_VALUES = 1 << 21
+
+
+def offsets(array: Strided, batches: Indices, rows: Indices, columns: Indices) -> Indices:
+    """Where the chosen elements lie, as (batches, rows, columns), from the array's lowest one."""
+    starts = np.zeros_like(batches) + array.reach[0]
+    for size, step in zip(array.batch[::-1], array.strides[-3::-1], strict=True):
+        batches, index = np.divmod(batches, size)
+        starts += index * step
+    row_step, column_step = array.strides[-2:]
+    return np.asarray(starts[:, None, None] + rows[:, None] * row_step + columns * column_step)
+
+
+class RandomInputs:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._random = np.random.default_rng(0)
+        self._blocks: dict[str, NDArray[Any]] = {
+            x.slot: self._draw(x) for x in problem.arrays if x is not problem.out
+        }
+        lines = int(np.clip(SAMPLED_OPERAND_VALUES // problem.k, 2, SAMPLED_LINES))
+        self.sample = (
+            np.unique([0, problem.batches - 1]),
+            self._spread(problem.m, lines),
+            self._spread(problem.out.columns, lines),
+        )
+
+    def block_bytes(self, array: Strided) -> NDArray[np.uint8]:
+        """What the array's memory repeats, from its lowest element on."""
+        data: NDArray[Any] = self._blocks[array.slot].view(np.uint8)
+        return data[::2] & 15 | data[1::2] << 4 if array.dtype is FP4 else data
+
+    def whole(self, array: Strided) -> NDArray[Any]:
+        block = self._blocks[array.slot]
+        memory = np.resize(block, array.reach[1])[array.reach[0] :]
+        strides = [step * block.itemsize for step in array.strides]
+        view = np.lib.stride_tricks.as_strided(
+            memory.view(f"V{block.itemsize}"), array.shape, strides
+        )
+        return view.view(block.dtype)
+
+    def matches(self, sampled: NDArray[Any]) -> bool:
+        """Whether the elements of a result at `sample` are the formula's, within rounding."""
+        exact, out = self.expected, self.problem.out.dtype
+        if out is INT32:
+            return bool((sampled == exact.astype(np.int64).astype(np.int32)).all())
+        size = abs(exact)
+        bound = _summing_error(self.problem) * (size + np.sqrt(np.mean(size**2)))
+        got = sampled.astype(exact.dtype)
+        if out.is_float:
+            limits = ml_dtypes.finfo(out.numpy)
+            bound += float(limits.eps) * (size + float(limits.smallest_normal))
+            got, exact = (np.clip(x, float(limits.min), float(limits.max)) for x in (got, exact))
+        elif not out.is_complex:
+            bound, exact = bound + 1, np.clip(exact, -128, 127)
+        return bool((abs(got - exact) <= bound).all())
+
+    @functools.cached_property
+    def expected(self) -> NDArray[Any]:
+        """The formula at `sample`, in double precision, with every host number 1."""
+        problem = self.problem
+        _, rows, columns = self.sample
+        if problem.epilogue in GATES:
+            columns = np.concatenate([columns, columns + problem.out.columns])
+        a = self._scaled(problem.a, problem.scale_a, rows)
+        b = self._scaled(problem.b, problem.scale_b, columns)
+
+        def term(array: Strided) -> NDArray[Any]:
+            return self._at(array, rows, columns if array.columns > 1 else columns[:1])
+
+        # Unlike matmul, einsum starts no BLAS threads, which would spin while the timing runs.
+        x = np.einsum("bmk,bnk->bmn", a, b)
+        with np.errstate(over="ignore"):
+            return after_product(problem, x, term, {})
+
+    def _scaled(self, operand: Strided, scale: Scale | None, rows: Indices) -> NDArray[Any]:
+        k = np.arange(self.problem.k)
+        values = self._at(operand, rows, k)
+        if scale:
+            values *= self._at(scale.values, rows // scale.block[0], k // scale.block[1])
+        return values
+
+    def _at(self, array: Strided, rows: Indices, columns: Indices) -> NDArray[Any]:
+        where = offsets(array, self.sample[0], rows, columns) % PERIOD
+        return self._blocks[array.slot][where].astype(complex if array.dtype.is_complex else float)
+
+    def _draw(self, array: Strided) -> NDArray[Any]:
+        dtype, count = array.dtype, min(PERIOD, array.reach[1] + array.reach[1] % 2)
+        if array not in (self.problem.a, self.problem.b, self.problem.bias, self.problem.addend):
+            return self._random.uniform(0.5, 2, count).astype(dtype.numpy)
+        values = self._random.standard_normal(count)
+        if dtype.is_complex:
+            values = values + 1j * self._random.standard_normal(count)
+        elif not dtype.is_float:
+            values = np.rint(8 * (abs(values) if dtype.name.startswith("u") else values))
+        if array is self.problem.b and dtype.bits >= 16:
+            values /= np.sqrt(self.problem.k)  # as in a trained layer, so that results are near 1
+        return values.astype(dtype.numpy)
+
+    def _spread(self, extent: int, count: int) -> Indices:
+        """Both ends of an axis, and a random index in each of `count` equal stretches."""
+        inner = (np.arange(count) + self._random.random(count)) * (extent / count)
+        return np.unique([0, *inner.astype(np.int64), extent - 1])
+
+
+def _summing_error(problem: Problem) -> float:
+    """A generous share of a result's size. One missing term in 100,000 is still more than this."""
+    a, out = problem.a.dtype, problem.out.dtype
+    if a in FP8 and problem.precision == "fast":
+        return 1e-1
+    if a.bits < 32 or out.bits < 32 or problem.precision != "default":
+        return 1e-2
+    doubles = all(dtype.name in ("float64", "complex128") for dtype in (a, out))
+    return 1e-9 if doubles else 1e-3
