@@ -1,5 +1,6 @@
 """A kernel's launch as plain data: its specialisation, its grid and its arguments."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,14 @@ from . import compiler
 
 Slots = Mapping[str, int]  # each one's place among a call's addresses and numbers
 RunsOf = Callable[[Strided], str]  # an enumerator of Runs, in types.cuh
+
+
+@functools.cache
+def _matrix_names(member: str, rank: int) -> tuple[str, str, dict[str, int]]:
+    """The member `formula.scale_a` gives the names ScaleA and ScaleARuns, and its words, all 0."""
+    name = member.rpartition(".")[2].title().replace("_", "")
+    parts = "data", "row_stride", "column_stride", *(f"batch_strides[{i}]" for i in range(rank))
+    return name, f"{name}Runs", {f"{member}.{part}": 0 for part in parts}
 
 
 @dataclass
@@ -65,16 +74,15 @@ class Launch:
         self.words |= {f"{member}.re": 0, f"{member}.im": 0}
 
     def add_matrix(self, member: str, array: Strided | None, runs: RunsOf | None = None) -> None:
-        """The member `formula.scale_a` also gives the names ScaleA and ScaleARuns."""
-        name = member.rpartition(".")[2].title().replace("_", "")
-        self.parameters[name] = array.dtype.name if array else "Absent"
-        self.parameters[f"{name}Runs"] = f"Runs::{runs(array) if array and runs else 'unknown'}"
-        *batch, row, column = ((0,) * 16 + (array.strides if array else ()))[-self.rank - 2 :]
+        type_name, runs_name, words = _matrix_names(member, self.rank)
+        self.parameters[type_name] = array.dtype.name if array else "Absent"
+        self.parameters[runs_name] = f"Runs::{runs(array)}" if array and runs else "Runs::unknown"
+        start = len(self.words)
+        self.words |= words
         if array:
-            self.pointers[len(self.words)] = array
-        self.words |= {f"{member}.data": 0, f"{member}.row_stride": row}
-        self.words[f"{member}.column_stride"] = column
-        self.words |= {f"{member}.batch_strides[{axis}]": step for axis, step in enumerate(batch)}
+            self.pointers[start] = array
+            *batch, row, column = ((0,) * len(words) + array.strides)[-self.rank - 2 :]
+            self.words.update(zip(words, (0, row, column, *batch), strict=True))
 
     def add_tensor_map(self, member: str, x: Strided, box: tuple[int, int], swizzle: int) -> None:
         """For boxes of (rows, columns) of a matrix with dense rows, swizzled over so many bytes."""

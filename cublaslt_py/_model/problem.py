@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .arguments import MAX_EXTENT, Factors
@@ -91,8 +91,8 @@ class Problem:
     def terms(self) -> Terms:
         """All the rest of the formula."""
         a, b = (x.values if x and x.per_row else None for x in (self.scale_a, self.scale_b))
-        same = {field.name: getattr(self, field.name) for field in fields(Terms)}
-        return replace(Terms(**same), scale_a=a, scale_b=b and b.transposed())
+        linear = self.host_factor, a, b and b.transposed(), self.dq_scale, self.addend, self.beta
+        return Terms(*linear, self.bias, self.epilogue, self.scale_out, self.host_scale_out)
 
     def key(self, m: str) -> str:
         """The problem in words, with `m` for M. Tuning files hold these, so none may change."""

@@ -42,7 +42,8 @@ class Bench:
         self._copies = max(min(wanted, MAX_CALLS, ceil_div(self._cold_bytes, self._copy_bytes)), 1)
         # Weights too small or too scattered to push each other out get help.
         self._sweep = self._stream.allocate(self._cold_bytes) if self._copies < wanted else None
-        self._addresses: dict[str, int] = {}
+        self._slot = {slot: i for i, slot in enumerate(plan._operation.slots)}
+        self._addresses = [0] * len(self._slot)
         for array in problem.arrays:
             self._place(array)
         self._rough_seconds = self._once(plan)
@@ -74,7 +75,7 @@ class Bench:
     def result(self, algo: Algo, batches: Indices, rows: Indices, columns: Indices) -> NDArray[Any]:
         """Runs an algorithm into poisoned memory, and fetches the chosen elements."""
         out = self.inputs.problem.out
-        lowest = self._addresses[out.slot] - out.reach[0] * out.dtype.itemsize
+        lowest = self._addresses[self._slot[out.slot]] - out.reach[0] * out.dtype.itemsize
         self._stream.set_bytes(lowest, out.span_bytes, 0xFF)
         self._run(self._plan._with(algo))
         where = offsets(out, batches, rows, columns)
@@ -95,16 +96,15 @@ class Bench:
         before = array.reach[0] * array.dtype.bits // 8
         lowest = self._stream.allocate(size + WIDEST_ALIGNMENT)
         lowest += (array.alignment - before - lowest) % WIDEST_ALIGNMENT
-        self._addresses[array.slot] = lowest + before
+        self._addresses[self._slot[array.slot]] = lowest + before
         if array is not problem.out:
             self._stream.repeat(lowest, size, self.inputs.block_bytes(array))
 
     def _run(self, plan: Plan, calls: int = 1) -> None:
         assert plan._program is not None
+        addresses, b = self._addresses.copy(), self._slot[self.inputs.problem.b.slot]
         for call in range(calls):
-            placed = self._addresses.copy()
-            placed[self.inputs.problem.b.slot] += call % self._copies * self._copy_bytes
-            addresses = [placed.get(slot, 0) for slot in plan._operation.slots]
+            addresses[b] = self._addresses[b] + call % self._copies * self._copy_bytes
             plan._program.run(self._device, addresses, self._stream.handle)
 
     def _once(self, plan: Plan) -> float:
