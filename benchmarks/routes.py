@@ -145,7 +145,7 @@ def kernel_calls(side: int) -> Iterator[tuple[str, str, int, Call]]:
     yield "pack", "pad both bf16 operands", 8, partial(lt.linear, odd, odd.clone())
     narrow_fp8 = random_operand(128, side, FP8_ROWS).values
     yield "pack", "transpose FP8", 2, partial(lt.matmul, narrow_fp8, fp8.values)
-    yield "pack", "decode FP8 to bf16", 3, our_call(Operand(normal(1024, side)), fp8)
+    yield "pack", "dequantize FP8 to bf16", 3, our_call(Operand(normal(1024, side)), fp8)
     yield "finish", "dequantize int32 to bf16", 6, our_call(int8, int8)
     yield "finish", "SwiGLU, bf16", 3, partial(lt.linear, narrow, narrow, epilogue="swiglu")
     yield "finish", "crop bf16 to an odd N", 4, partial(lt.linear, narrow, narrow[1:])
