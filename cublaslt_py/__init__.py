@@ -1,9 +1,9 @@
 """Fused matrix multiplication on NVIDIA GPUs for any DLPack producer."""
 
-import pkgutil
+from pkgutil import extend_path as _extend_path
 
 # A checkout holds no extension, so one that is imported in place takes the installed one.
-__path__ = pkgutil.extend_path(__path__, __name__)
+__path__ = _extend_path(__path__, __name__)
 
 from ._dispatch import plan
 from ._errors import (

@@ -48,7 +48,10 @@ def test_arguments_that_are_not_the_kernels_do_not_compile(kernels, name, mistak
     members, message = {
         "two swapped": ((second, first, *rest), f"Python passes {second} as word 0"),
         "one left out": ((first, *rest), f"Python passes {rest[0]} as word 1"),
-        "the last left out": ((first, second, *rest[:-1]), f"Python passes {len(rest) + 1} words"),
+        "the last left out": (
+            (first, second, *rest[:-1]),
+            f"Python passes only {len(rest) + 1} words",
+        ),
     }[mistake]
     with pytest.raises(lt.NotSupportedError, match=re.escape(message)):
         compiler.cubin(kernels[name]._replace(members=members), (9, 0))

@@ -2,6 +2,7 @@
 
 import ctypes
 
+import pynvml
 import pytest
 from support.backends import Simulated
 
@@ -93,6 +94,19 @@ def test_info_lists_devices_or_what_is_missing():
     assert info["cublas_version"].split(".")[0] in ("12", "13")
     assert "libcublasLt" in info["libraries"]["cublasLt"]
     assert bool(info["devices"]) != bool(info["missing"])
+
+
+def test_a_card_that_the_process_may_not_see_hides_no_other(monkeypatch):
+    def handle(index):
+        if index == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return index
+
+    calls = {"Init": int, "Shutdown": int, "DeviceGetCount": lambda: 3}
+    calls |= {"DeviceGetHandleByIndex": handle, "DeviceGetName": "card {}".format}
+    for name, call in calls.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", call)
+    assert _runtime.card_names() == {"card 1", "card 2"}
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ def run(options: Namespace) -> int:
     if options.out.exists():
         results.read(options.out)  # a damaged file is worth hearing of, GPU or no GPU
     check_device(options.device)
-    done = {entry.key for entry in results.merge(options.out, [])}
+    done = {finding.key for finding in results.merge(options.out, [])}
     failures = 0
     try:
         with progress_bar() as progress:
@@ -34,9 +34,9 @@ def run(options: Namespace) -> int:
                     plan = plan_of(case, options.device)
                     outcome = "already tuned"
                     if results.key_of(plan.problem) not in done:
-                        entry = tune(plan, options.seconds)
-                        done = {stored.key for stored in results.merge(options.out, [entry])}
-                        outcome = _summary(entry)
+                        finding = tune(plan, options.seconds)
+                        done = {stored.key for stored in results.merge(options.out, [finding])}
+                        outcome = _summary(finding)
                 except TuningFileError:
                     raise
                 except Error as error:
@@ -50,7 +50,7 @@ def run(options: Namespace) -> int:
     return 1 if failures else 0
 
 
-def _summary(entry: results.Finding) -> str:
-    if entry.algo == entry.default:
-        return f"{entry.microseconds:.1f} us, and the default stays"
-    return f"{entry.microseconds:.1f} us, {entry.gain:.2f}x the default's speed, with {entry.algo}"
+def _summary(finding: results.Finding) -> str:
+    won = f"{finding.gain:.2f}x the default's speed, with {finding.algo}"
+    outcome = "and the default stays" if finding.algo == finding.default else won
+    return f"{finding.microseconds:.1f} us, {outcome}"

@@ -24,14 +24,14 @@ class Kernel(NamedTuple):
     architecture: str = ""  # the suffix of one such as sm_90a
 
     def source(self) -> str:
-        lines = ['#include "types.cuh"']
+        lines, count = ['#include "types.cuh"'], len(self.members)
         for name, value in self.parameters:
             text = value if isinstance(value, str) else int(value)
             is_type = isinstance(text, str) and "::" not in text
             lines.append(f"{'using' if is_type else 'constexpr auto'} {name} = {text};")
         lines.append(f'#include "{self.path.name}"')
         lines += (f"ASSERT_WORD({i}, {member});" for i, member in enumerate(self.members))
-        return "\n".join([*lines, f"ASSERT_WORDS({len(self.members)});", ""])
+        return "\n".join([*lines, f"ASSERT_WORDS({count}, {'0, ' * count});", ""])
 
 
 @functools.cache

@@ -35,9 +35,13 @@ enum Runs { unknown, repeated, consecutive, whole_and_aligned };
   static_assert(                                                                                  \
       __INTADDR__(&((Arguments*)0)->member) == 8 * index && sizeof(((Arguments*)0)->member) == 8, \
       "Python passes " #member " as word " #index)
-#define ASSERT_WORDS(count)                                         \
-  static_assert(sizeof(Arguments) - 8 * count < alignof(Arguments), \
-                "Python passes " #count " words")
+// Padding could hide a missing word from sizeof, so this tries one initializer more than words.
+template <class T, class = void>
+constexpr bool has_more_words = false;
+#define ASSERT_WORDS(count, ...)                                             \
+  template <class T>                                                         \
+  constexpr bool has_more_words<T, decltype(void(T{__VA_ARGS__ 0}))> = true; \
+  static_assert(!has_more_words<Arguments>, "Python passes only " #count " words")
 
 template <class Real>
 struct Complex {

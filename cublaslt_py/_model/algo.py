@@ -2,8 +2,12 @@
 
 import functools
 import re
+import sys
 from dataclasses import dataclass, field, fields
 from typing import final
+
+for _released_path in ("cublaslt_py._algorithms", "cublaslt_py._algorithms.algo"):  # in pickles
+    sys.modules[_released_path] = sys.modules[__name__]
 
 
 @final

@@ -19,7 +19,7 @@ class Operation:
     options: Any  # a NamedTuple class; the warm path passes a plain tuple
     # Whether this one-element host array counts as a number, given if the call is on the host.
     is_number: Callable[[Strided, bool], bool]
-    # The checks, which give a hashable problem with a `device`, and the `results` to allocate.
+    # The checks. They give a Problem, or with no product a hashable with `device` and `results`.
     describe: Callable[[Any, Arguments], Any]
     outline: Callable[[Any], Recipe]  # the problem's steps, with a Multiply for its product
     evaluate: Callable[[Any, Reader, Mapping[str, complex]], list[Values]]  # the same, in NumPy

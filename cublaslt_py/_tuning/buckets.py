@@ -12,19 +12,19 @@ def bucket(m: int) -> int:
     return round_up(m, max(octave // 8, min(octave, 8)))
 
 
-def serves(entry: Finding, problem: Problem, default: Algo) -> bool:
-    """Whether the winner at `entry.m` rows can be expected to beat `default` on `problem`."""
+def serves(finding: Finding, problem: Problem, default: Algo) -> bool:
+    """Whether the winner at `finding.m` rows can be expected to beat `default` on `problem`."""
 
     def runs_the_same_grid(algo: Algo) -> bool:
         """A kernel that does takes as long as it did when it was timed."""
         tile = sides(algo.tile) or (1, 1)
         # For a column-major result, M may lie along either side of the tile.
         heights = tile if problem.out.strides[-1] > 1 else tile[1:]
-        return all(ceil_div(problem.m, size) == ceil_div(entry.m, size) for size in heights)
+        return all(ceil_div(problem.m, size) == ceil_div(finding.m, size) for size in heights)
 
-    if not runs_the_same_grid(entry.algo):
+    if not runs_the_same_grid(finding.algo):
         return False
-    if default == entry.default and runs_the_same_grid(default):
+    if default == finding.default and runs_the_same_grid(default):
         return True
     # A default that was not timed must lose even if its time shrinks in step with the rows.
-    return problem.m * entry.gain >= entry.m
+    return problem.m * finding.gain >= finding.m

@@ -48,7 +48,7 @@ class Finding:
 
 
 def key_of(problem: Problem) -> tuple[str, int, str, int]:
-    """The key of the entry that tuning this problem gives."""
+    """The key of the finding that tuning this problem gives."""
     assert problem.device is not None
     card, problem = _runtime.card(problem.device), problem.simplified()
     return card.name, card.cublas_version, problem.key("M"), problem.m
@@ -78,8 +78,8 @@ def read(path: Path) -> list[Finding]:
         ) from None
 
 
-def merge(path: Path, entries: Iterable[Finding]) -> list[Finding]:
-    """Adds entries to a file, made if need be, and returns all that it then holds."""
+def merge(path: Path, findings: Iterable[Finding]) -> list[Finding]:
+    """Adds findings to a file, made if need be, and returns all that it then holds."""
     from filelock import FileLock, Timeout
 
     try:
@@ -87,8 +87,8 @@ def merge(path: Path, entries: Iterable[Finding]) -> list[Finding]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock", timeout=LOCK_SECONDS):
             exists = path.exists()
-            stored = {entry.key: entry for entry in read(path)} if exists else {}
-            merged = stored | {entry.key: entry for entry in entries}
+            stored = {finding.key: finding for finding in read(path)} if exists else {}
+            merged = stored | {finding.key: finding for finding in findings}
             if merged != stored or not exists:
                 _replace(path, _serialize(merged[key] for key in sorted(merged)))
     except Timeout as error:
@@ -116,8 +116,8 @@ def _replace(path: Path, data: bytes) -> None:
     draft.replace(path)
 
 
-def _serialize(entries: Iterable[Finding]) -> bytes:
-    records = [{name: getattr(entry, name) for name in _FIELDS} for entry in entries]
+def _serialize(findings: Iterable[Finding]) -> bytes:
+    records = [{name: getattr(finding, name) for name in _FIELDS} for finding in findings]
     document = {"format": FORMAT, "version": VERSION, "entries": records}
     return json.dumps(document, indent=2, default=configuration).encode() + b"\n"
 

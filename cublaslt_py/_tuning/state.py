@@ -60,10 +60,10 @@ def autotune(path: str | os.PathLike[str] | None = None, *, seconds: float = 2.0
 
 def load_tuning(path: str | os.PathLike[str]) -> int:
     """Uses a file of tuning results. Returns how many of its entries apply to this machine."""
-    entries = _read_for_this_machine(Path(path).expanduser())
-    _remember(entries)
+    findings = _read_for_this_machine(Path(path).expanduser())
+    _remember(findings)
     _native.forget_plans()
-    return len(entries)
+    return len(findings)
 
 
 def choose(plan: Plan, capturing: bool) -> Plan:
@@ -73,19 +73,19 @@ def choose(plan: Plan, capturing: bool) -> Plan:
     _load_environment()
     if not (_known or _blocks):
         return plan
-    entry = _nearest(plan)
+    finding = _nearest(plan)
     blocks = _blocks.copy()
-    if entry is None and blocks and not capturing:
-        entry = _tune_once(plan, blocks)
-    if entry is None:
+    if finding is None and blocks and not capturing:
+        finding = _tune_once(plan, blocks)
+    if finding is None:
         if blocks and capturing:
             plan._reusable = False  # so that the next call outside a capture tunes it
         return plan
     for block in blocks:
-        block.used.add(entry)
-    if entry.algo != entry.default and serves(entry, plan.problem.simplified(), plan.algo):
+        block.used.add(finding)
+    if finding.algo != finding.default and serves(finding, plan.problem.simplified(), plan.algo):
         with contextlib.suppress(ArgumentError):
-            return plan._with(entry.algo)
+            return plan._with(finding.algo)
     return plan
 
 
@@ -93,33 +93,35 @@ def _tune_once(plan: Plan, blocks: list[_Block]) -> Finding | None:
     from .tuner import tune
 
     with _timing:
-        entry = _nearest(plan)  # another thread may have tuned it meanwhile
+        finding = _nearest(plan)  # another thread may have tuned it meanwhile
         try:
-            entry = entry or tune(plan, blocks[-1].seconds)
+            finding = finding or tune(plan, blocks[-1].seconds)
         except CudaError as error:
             if error.status_name != "CUDA_ERROR_OUT_OF_MEMORY":
                 raise
             warnings.warn(f"There is no memory to tune {plan.problem}.", stacklevel=1)
             return None
-        _remember([entry])
+        _remember([finding])
     for block in blocks:
-        block.used.add(entry)
+        block.used.add(finding)
         with contextlib.suppress(TuningFileError):  # the block's end tries again, and raises
             block.save()
-    return entry
+    return finding
 
 
 def _nearest(plan: Plan) -> Finding | None:
     card, cublas, problem, m = results.key_of(plan.problem)
-    entries = list(_known.get((card, cublas, problem, bucket(m)), {}).values())
-    return min(entries, key=lambda entry: abs(entry.m - m), default=None)
+    findings = list(_known.get((card, cublas, problem, bucket(m)), {}).values())
+    return min(findings, key=lambda finding: abs(finding.m - m), default=None)
 
 
-def _remember(entries: Iterable[Finding], *, replace: bool = True) -> None:
-    for entry in entries:
-        by_rows = _known.setdefault((entry.card, entry.cublas, entry.problem, bucket(entry.m)), {})
-        if replace or entry.m not in by_rows:
-            by_rows[entry.m] = entry
+def _remember(findings: Iterable[Finding], *, replace: bool = True) -> None:
+    for finding in findings:
+        by_rows = _known.setdefault(
+            (finding.card, finding.cublas, finding.problem, bucket(finding.m)), {}
+        )
+        if replace or finding.m not in by_rows:
+            by_rows[finding.m] = finding
 
 
 @functools.cache
@@ -132,11 +134,11 @@ def _load_environment() -> None:
 
 
 def _read_for_this_machine(path: Path) -> list[Finding]:
-    entries = results.read(path)
+    findings = results.read(path)
     here = {(name, _runtime.cublas_version()) for name in _runtime.card_names()}
-    usable = [entry for entry in entries if (entry.card, entry.cublas) in here]
+    usable = [finding for finding in findings if (finding.card, finding.cublas) in here]
     if not usable:
-        held = _describe({(entry.card, entry.cublas) for entry in entries})
+        held = _describe({(finding.card, finding.cublas) for finding in findings})
         warnings.warn(
             f"Nothing in the tuning file {path} applies: it holds "
             f"{f'results for {held}' if held else 'no results'}, and this machine has "

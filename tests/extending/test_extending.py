@@ -12,6 +12,7 @@ from support.simulator import Simulator
 
 import cublaslt_py as lt
 from cublaslt_py import _native, _providers
+from cublaslt_py._kernels import compiler
 from cublaslt_py._operations import Operation
 from cublaslt_py._operations.matmul import MATMUL
 from cublaslt_py._tuning import results, state
@@ -45,6 +46,14 @@ def test_a_listed_provider_is_passed_over_on_another_card(listed, inputs):
     assert backend.kinds == ["gemm"]
 
 
+def test_the_padding_that_tensor_maps_cause_hides_no_missing_argument(listed, inputs):
+    backend = Simulated()
+    backend.check(inputs.values((5, 128), "fp32"), inputs.values((40, 128), "fp32").T)
+    kernel = backend.launches[0].kernel
+    with pytest.raises(lt.NotSupportedError, match="Python passes only"):
+        compiler.cubin(kernel._replace(members=kernel.members[:-1]), (9, 0))
+
+
 @pytest.mark.gpu
 def test_a_listed_provider_is_pinned_listed_and_tuned(listed, torch, tmp_path):
     if torch.cuda.get_device_capability() != (9, 0):
@@ -72,28 +81,28 @@ def describe(options, given):
     arrays = {"a": given.arrays["rows"], "b": given.arrays["columns"]}
     chosen = MATMUL.options(epilogue="relu", transpose_b=True, out_dtype=options.out_dtype)
     problem = MATMUL.describe(chosen, replace(given, arrays=arrays, numbers={}))
-    return replace(problem, host_factor=given.factors("gain"))
+    return replace(problem, host_scale_out=given.factors("divisor"))
 
 
 SCORES = Operation(
-    inputs=("rows", "gain", "columns"),
+    inputs=("rows", "divisor", "columns"),
     outputs=("out",),
     options=Options,
-    is_number=lambda array, _: array.slot == "gain",
+    is_number=lambda array, _: array.slot == "divisor",
     describe=describe,
     outline=MATMUL.outline,
     evaluate=MATMUL.evaluate,
 )
 
 
-def scores(rows, columns, gain):
-    return _native.run(SCORES, Options("fp32"), None, rows, gain, columns, None)
+def scores(rows, columns, divisor):
+    return _native.run(SCORES, Options("fp32"), None, rows, divisor, columns, None)
 
 
 def test_an_operation_has_slots_of_its_own():
     rows, columns = np.float16([[1] * 8, [-1] * 8]), np.ones((3, 8), np.float16)
-    for gain in (0.5, np.float32([3])):
-        assert scores(rows, columns, gain).tolist() == [[8 * gain] * 3, [0] * 3]
+    for divisor in (0.5, np.float32([4])):
+        assert scores(rows, columns, divisor).tolist() == [[8 / divisor] * 3, [0] * 3]
     with pytest.raises(TypeError, match="columns must be an array"):
         scores(rows, 1.0, 1.0)
 
@@ -102,5 +111,5 @@ def test_an_operation_has_slots_of_its_own():
 def test_an_operation_is_tuned(listed, torch, tmp_path):
     rows, columns = (torch.ones(n, 256, device="cuda").half() for n in (200, 64))
     with lt.autotune(tmp_path / "tuning.json", seconds=0.2):
-        assert (scores(rows, columns, 0.5) == 128).all()
+        assert (scores(rows, columns, 2) == 128).all()
     assert [finding.m for finding in results.read(tmp_path / "tuning.json")] == [200]

@@ -1,9 +1,10 @@
 """Writes the fixtures with the installed library, which must be the release that they pin.
 
-PYTHONPATH=tests python tests/released/make.py FOLDER {interface,models,tuning} ...
+PYTHONPATH=tests python tests/released/make.py FOLDER {interface,algo,models,tuning} ...
 """
 
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -24,6 +25,10 @@ def interface(folder):
         "schemas": released_interface.schemas(torch),
     }
     (folder / "interface.json").write_text(json.dumps(described, indent=1) + "\n")
+
+
+def algo(folder):
+    (folder / "algo.pickle").write_bytes(pickle.dumps(lt.Algo("cublaslt", 66, split_k=2)))
 
 
 @torch.no_grad()

@@ -63,6 +63,13 @@ def test_operators_take_what_exported_graphs_pass(torch, ltt):
     assert scale.shape == (3, 1)
 
 
+def test_a_pickled_algo_opens_in_a_new_process():
+    done = run_python(
+        "-c", "import pickle; print(pickle.load(open('algo.pickle', 'rb')))", cwd=DATA
+    )
+    assert done.stdout == "Algo(provider='cublaslt', id=66, split_k=2)\n", done.stderr
+
+
 @pytest.fixture
 def outputs(torch):
     with torch.no_grad():

@@ -109,6 +109,18 @@ def test_the_stand_in_sees_a_race():
     assert in_child(race) == 1
 
 
+# Plans
+
+
+def test_each_call_of_a_plan_brings_its_own_numbers():
+    (x,) = products(1)
+    addend = gpu.Array(np.ones((8, 8), np.float32))
+    for alpha, scale_b, beta in ((2, 4, 3), (0.5, -2, 7), (1, 1, 0)):
+        lt.matmul(x.a, x.b, addend=addend, alpha=alpha, scale_b=scale_b, beta=beta, out=x.out)
+        assert np.array_equal(x.out.values, alpha * scale_b * x.a.values @ x.b.values + beta)
+    assert lt.stats()["plan_hits"] == 1
+
+
 # Results
 
 

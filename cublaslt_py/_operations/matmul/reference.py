@@ -32,12 +32,13 @@ def after_product(
     problem: Problem, x: Values, read: Reader, numbers: Mapping[str, complex]
 ) -> Values:
     """The rest of the formula, unrounded. A host number that is not in `numbers` is 1."""
-    for slot in problem.host_factor:
-        x = x * numbers.get(slot, 1)
+    factors = problem.host_factor, problem.beta, problem.host_scale_out
+    factor, beta, divisor = (math.prod(numbers.get(slot, 1) for slot in each) for each in factors)
+    x = x * factor if problem.host_factor else x
     if problem.dq_scale:
         x = x * read(problem.dq_scale).real
     if problem.addend:
-        x = x + numbers.get("beta", 1) * read(problem.addend)
+        x = x + beta * read(problem.addend)
     if problem.bias:
         x = x + read(problem.bias)
     if problem.epilogue in GATES:
@@ -47,7 +48,7 @@ def after_product(
         x = _ACTIVATIONS[problem.epilogue](x)
     if problem.scale_out:
         x = x / read(problem.scale_out).real
-    return x / numbers.get("scale_out", 1) if problem.host_scale_out else x
+    return x / divisor if problem.host_scale_out else x
 
 
 def evaluate(problem: Problem, read: Reader, numbers: Mapping[str, complex]) -> list[Values]:

@@ -17,7 +17,7 @@ REDUCTION_START = 5000
 # Pairs of multiprocessors are always at hand. Larger clusters leave some idle.
 LARGE_CLUSTER_LOSS = 1.08
 # Pairs of a tile and a split kept for an algorithm id: one that the heuristic suggests, and others.
-OUTLINES_KEPT, UNFAVOURED_OUTLINES_KEPT = 200, 8
+TILINGS_KEPT, UNFAVOURED_TILINGS_KEPT = 200, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Workload:
     batches: int
     multiprocessors: int
 
-    def likeliest(self, outlines: list[Algo], favoured: bool) -> list[Algo]:
+    def likeliest(self, tilings: list[Algo], favoured: bool) -> list[Algo]:
         """Listing every variant of every tile would take longer than tuning may."""
-        kept = OUTLINES_KEPT if favoured else UNFAVOURED_OUTLINES_KEPT
-        return heapq.nsmallest(kept, outlines, key=lambda outline: self.cycles(outline) or 0)
+        kept = TILINGS_KEPT if favoured else UNFAVOURED_TILINGS_KEPT
+        return heapq.nsmallest(kept, tilings, key=lambda tiling: self.cycles(tiling) or 0)
 
     def cycles(self, algo: Algo) -> float | None:
         """Counts padding, part-filled waves, loads and split-K. None where it cannot say."""

@@ -119,7 +119,8 @@ def _laid_out(
     rows, columns = ceil_div(operand.rows, block[0]), ceil_div(operand.columns, block[1])
     strides = scale.values.strides[-len(batch) - 2 :]
     values = scale.values.reshaped((*batch, ceil_div(unpadded_rows, block[0]), columns), strides)
-    wanted = values.reshaped((rows, columns), fastest_strides(block, rows, columns))
+    steps = fastest_strides(block, rows, columns)
+    wanted = values.reshaped((rows, columns), steps)
     if (
         values.dtype is FLOAT32
         and (values.shape[-2:], values.strides[-2:]) == (wanted.shape, wanted.strides)
@@ -127,10 +128,8 @@ def _laid_out(
         and all(stride % 4 == 0 for stride in values.strides[:-2])
     ):
         return Scale(values, block)
-    if block == (128, 128):
-        copy = recipe.temporary(FLOAT32, (*batch, rows, columns))
-    else:
-        copy = recipe.temporary(FLOAT32, (*batch, columns, rows)).transposed()
+    flat = recipe.temporary(FLOAT32, (*batch, max(rows * steps[0], columns * steps[1])))
+    copy = flat.reshaped((*batch, rows, columns), (*flat.strides[:-1], *steps))
     reason = f"cuBLASLt takes {values.slot} as aligned float32 in a layout of its own"
     recipe.steps.append(Pack(reason, values, copy))
     return Scale(copy, block)

@@ -99,7 +99,8 @@ def column_major(step: Gemm) -> Call:
                 attributes[f"{name}_SCALE_MODE"] = mode
     if step.out_multiplier:
         pointers["D_SCALE_POINTER"] = step.out_multiplier
-    if step.precision == "fast" and step.a.dtype in FP8 and not _has_blocks(step):
+    has_blocks = step.scale_a and not step.scale_a.per_row
+    if step.precision == "fast" and step.a.dtype in FP8 and not has_blocks:
         attributes["FAST_ACCUM"] = 1
 
     c_array: Strided | None = terms.addend or step.out
@@ -135,10 +136,6 @@ def _operand(array: Strided) -> tuple[Matrix, bool]:
 def _cuda(dtype: DType) -> int:
     assert dtype.cuda is not None
     return dtype.cuda
-
-
-def _has_blocks(step: Gemm) -> bool:
-    return step.scale_a is not None and not step.scale_a.per_row
 
 
 def _scale_mode(scale: Scale) -> int | None:

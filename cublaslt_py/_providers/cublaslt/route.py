@@ -20,12 +20,8 @@ _SECONDS_PER_BYTE_COPIED = 0.6e-12
 _SECONDS_PER_LAUNCH = 1.5e-6
 
 
-def add_steps(problem: Problem, card: Card, recipe: Recipe, cautious: bool = False) -> None:
-    Route(problem, card, recipe, cautious).add_steps()
-
-
 class Route:
-    def __init__(self, problem: Problem, card: Card, recipe: Recipe, cautious: bool) -> None:
+    def __init__(self, problem: Problem, card: Card, recipe: Recipe, *, cautious: bool) -> None:
         self.problem, self.card, self.recipe, self.cautious = problem, card, recipe, cautious
         self.blocks = problem.block_scales
         if problem.batch_invariant and self.blocks[0] and 1 < self.blocks[0].block[0] < problem.m:

@@ -137,7 +137,7 @@ class CublasTable:
         """The valid configurations of one algorithm id."""
         splits = _capability(blank, "SPLITK_SUPPORT")[0]
         most_splits = ceil_div(self.step.a.columns, _SHORTEST_SPLIT) if splits else 1
-        outlines = [
+        tilings = [
             Algo("cublaslt", algorithm_id, TILES[tile], split_k=split_k)
             for tile in _capability(blank, "TILE_IDS")
             for split_k in _SPLITS
@@ -157,18 +157,18 @@ class CublasTable:
             )
         )
         if deadline is not None:
-            outlines = self._workload.likeliest(outlines, favoured=bool(examples))
+            tilings = self._workload.likeliest(tilings, favoured=bool(examples))
         # Most variants are invalid whatever the split, so each tile's are sifted once.
         unsplit: dict[int, list[Checked]] = {}
-        for outline in map(to_config, _until(deadline, outlines)):
-            if outline.tile not in unsplit:
-                configs = (Config(algorithm_id, outline.tile, 1, 0, *x) for x in variants)
-                unsplit[outline.tile] = self._valid(configs)
-            if outline.split_k == 1:
-                yield from unsplit[outline.tile]
+        for tiling in map(to_config, _until(deadline, tilings)):
+            if tiling.tile not in unsplit:
+                configs = (Config(algorithm_id, tiling.tile, 1, 0, *x) for x in variants)
+                unsplit[tiling.tile] = self._valid(configs)
+            if tiling.split_k == 1:
+                yield from unsplit[tiling.tile]
             else:
-                head = (algorithm_id, outline.tile, outline.split_k, WIDE_REDUCTION)
-                yield from self._valid(Config(*head, *x[4:]) for x, _ in unsplit[outline.tile])
+                head = (algorithm_id, tiling.tile, tiling.split_k, WIDE_REDUCTION)
+                yield from self._valid(Config(*head, *x[4:]) for x, _ in unsplit[tiling.tile])
 
     def _fault(self, config: Config, needs: Needs) -> str | None:
         if self.batch_invariant and not self._keeps_rows_invariant(config):
