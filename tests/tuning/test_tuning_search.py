@@ -1,8 +1,16 @@
-"""The search, against a made-up GPU and its clock."""
+"""The search, against a made-up clock, with recorded times or with made-up ones.
 
+data/h200-times.csv has the microseconds of bf16 300x4096x4096 on an H200 with cuBLAS 13.1, from
+`Bench.glance` with no cutoff and from three rounds of `Bench.race`. Its first 8 rows are the
+heuristic's picks. The rest are all of algorithm 66 with tile sides that are multiples of 32, K split
+at most in two, and a cluster of 1x1, 2x1, 1x2 or 4x1.
+"""
+
+import csv
 import itertools
 import math
-import random
+from pathlib import Path
+from statistics import median
 
 import pytest
 from tuning_samples import algo
@@ -11,18 +19,10 @@ from cublaslt_py._providers.cublaslt.estimate import Workload
 from cublaslt_py._tuning.search import search, shortlist
 
 WORKLOAD = Workload(m=300, n=4096, k=4096, batches=1, multiprocessors=132)
-TABLE = [
-    algo(tile=f"{wide}x{tall}", cluster=cluster, split_k=split_k, custom=custom)
-    for wide, tall, cluster, split_k, custom in itertools.product(
-        (64, 128, 192, 256),
-        range(8, 257, 8),
-        ("1x1x1", "2x1x1", "1x2x1", "4x1x1"),
-        (1, 2, 4),
-        range(4),
-    )
-]
-DEFAULT = algo(tile="128x128", cluster="2x1x1", split_k=1, custom=0)
-RIVAL = algo(tile="128x80", cluster="2x1x1", split_k=1, custom=0)
+_, *ROWS = csv.reader((Path(__file__).parent / "data" / "h200-times.csv").read_text().splitlines())
+TABLE = [algo(tile=x[0], cluster=x[1], split_k=int(x[2]), custom=int(x[3])) for x in ROWS]
+GLANCED, RACED = ({x: float(row[i]) for x, row in zip(TABLE, ROWS, strict=True)} for i in (4, 5))
+DEFAULT, RIVAL = TABLE[0], algo(tile="160x64", cluster="1x1x1", split_k=1, custom=4)
 
 
 class FakeGpu:
@@ -55,24 +55,20 @@ def times(special):
     return lambda algo: {DEFAULT: 1.0, **special}.get(algo, 1.5)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_it_comes_close_to_the_best_of_thousands_from_a_few_hundred_noisy_times(seed):
-    """Each field's value is better or worse than the estimate thinks, and each kernel too."""
-    noise, quirks = random.Random(seed), {}
-
-    def quirk(key, size):
-        return quirks.setdefault(key, math.exp(noise.gauss(0, size)))
-
-    truth = {
-        x: WORKLOAD.cycles(x)
-        * math.prod(quirk(value, 0.06) for value in (x.tile, x.cluster, (x.split_k,), x.custom))
-        * quirk(x, 0.01)
-        for x in TABLE
-    }
-    gpu = FakeGpu(truth.get, lambda algo: truth[algo] * noise.gauss(1, 0.02))
-    assert gpu.search().seconds < 1.02 * min(truth.values())
-    assert len(set(gpu.timed)) == len(gpu.timed) < len(TABLE) / 10
+@pytest.mark.parametrize("picks", [1, 8])
+def test_it_comes_close_to_the_best_of_thousands_from_a_few_hundred_times(picks):
+    gpu, best = FakeGpu(RACED.get, GLANCED.get), min(RACED.values())
+    assert min(RACED[x] for x in TABLE[:picks]) > 1.04 * best, "or there is nothing to find"
+    assert gpu.search(suggested=TABLE[1:picks]).seconds < 1.02 * best
+    assert len(set(gpu.timed)) == len(gpu.timed) < len(TABLE) / 8
     assert gpu.now <= 2.0
+
+
+def test_the_estimate_keeps_the_fastest_and_puts_fast_ones_first():
+    listed = shortlist(WORKLOAD.cycles, [DEFAULT], TABLE)
+    assert set(sorted(TABLE, key=RACED.get)[:20]) <= set(listed)
+    assert len(listed) < len(TABLE) / 2
+    assert median(map(RACED.get, listed[:50])) < 0.7 * median(RACED.values())
 
 
 @pytest.mark.parametrize(("rival", "winner"), [(0.99, DEFAULT), (0.97, RIVAL)])
@@ -116,9 +112,3 @@ def test_a_short_table_ends_early():
     gpu = FakeGpu(times({RIVAL: 0.5}))
     assert gpu.search(seconds=100, table=[DEFAULT, RIVAL]).algo == RIVAL
     assert gpu.now < 1
-
-
-def test_tiles_that_leave_the_card_idle_or_need_many_waves_are_not_timed():
-    unsplit = {x.tile for x in shortlist(WORKLOAD.cycles, [DEFAULT], TABLE) if x.split_k == 1}
-    assert {"128x80", "64x160", "128x128"} <= unsplit
-    assert not {"256x256", "64x8"} & unsplit
