@@ -19,6 +19,9 @@ def attempt(label: str) -> Iterator[None]:
         yield
     except Exception as error:
         failures.append(label)
+        # Ending a spoilt capture raises too, and would hide what spoilt it.
+        while isinstance(error.__context__, Exception) and not error.__suppress_context__:
+            error = error.__context__
         frames = traceback.extract_tb(error.__traceback__)[-3:]
         where = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
         cause = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
