@@ -2,8 +2,8 @@
 
 data/h200-times.csv has the microseconds of bf16 300x4096x4096 on an H200 with cuBLAS 13.1, from
 `Bench.glance` with no cutoff and from three rounds of `Bench.race`. Its first 8 rows are the
-heuristic's picks. The rest are all of algorithm 66 with tile sides that are multiples of 32, K split
-at most in two, and a cluster of 1x1, 2x1, 1x2 or 4x1.
+heuristic's picks. The rest are all of algorithm 66 with tile sides that are multiples of 32, K
+split at most in two, and a cluster of 1x1, 2x1, 1x2 or 4x1.
 """
 
 import csv
