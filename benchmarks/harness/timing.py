@@ -1,5 +1,6 @@
 """Host time and GPU time, in microseconds a call, with the contenders taking turns."""
 
+import gc
 import math
 import random
 import time
@@ -71,14 +72,20 @@ def _capture_stream() -> torch.cuda.Stream:
 
 def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
-    # torch.cuda.graph() would also empty the allocator's cache, which costs more than a timing.
-    with torch.cuda.stream(_capture_stream()):
-        graph.capture_begin()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph.capture_end()
+    # Destroying a graph spoils any capture under way. So the collector, which may find an old
+    # one, must wait, and what other threads do must not count.
+    gc.disable()
+    try:
+        # torch.cuda.graph() would also empty the allocator's cache, which costs more than a timing.
+        with torch.cuda.stream(_capture_stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph.capture_end()
+    finally:
+        gc.enable()
     return graph
 
 
