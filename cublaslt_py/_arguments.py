@@ -2,14 +2,31 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from ._errors import ArgumentError
+from ._model import dtypes
 from ._model.arguments import Arguments
 from ._model.strided import WIDEST_ALIGNMENT, Strided
 from ._native import Array
-from ._tensor import layout_of
+from ._tensor import layout_of, viewed_as
 
 Given = Mapping[str, Array | float | complex]  # by slot, in their order
+
+
+def viewed(given: Given, options: Any) -> Given:
+    """An option such as b_dtype views the input that it names, as `view` would."""
+    changed = dict(given)
+    for slot, x in given.items():
+        option = f"{slot}_dtype"
+        name = getattr(options, option, None)
+        if name is not None and slot != "out" and isinstance(x, Array):
+            dtype = dtypes.parse(name, option)
+            try:
+                changed[slot] = viewed_as(x, dtype, slot)
+            except ArgumentError as reason:
+                raise ArgumentError(f"{option} is {dtype}, but {reason}") from None
+    return changed
 
 
 def described(given: Given) -> Arguments:

@@ -3,12 +3,13 @@
 from typing import Any
 
 from . import _host, _native, _producers, _runtime, _tuning
-from ._arguments import Given, described
+from ._arguments import Given, described, viewed
 from ._errors import ArgumentError
 from ._model.algo import Algo
 from ._native import Array
 from ._operations import Operation
 from ._operations.matmul import MATMUL
+from ._operations.matmul.arguments import whole_number
 from ._plan import Plan, build
 from ._producers import Result
 from ._status import status_error
@@ -22,9 +23,10 @@ def plan(
     dq_scale: Any = None, scale_out: Any = None, transpose_a: bool = False,
     transpose_b: bool = False, out: Any = None, out_dtype: Any = None, precision: str = "default",
     batch_invariant: bool = False, algo: Algo | None = None, stream: Any = None,
+    b_dtype: Any = None, zero_b: Any = None,
 ) -> Plan:
     """What `matmul` would do with these arguments. It computes no result."""
-    given = dict(locals())
+    given = dict(locals(), whole_zero=whole_number(zero_b))
     options = tuple(given[name] for name in MATMUL.options._fields)
     made: Plan = _native.prepare(MATMUL, options, stream, *(given[x] for x in MATMUL.slots))
     return made
@@ -38,7 +40,8 @@ def _make_plan(
 ) -> tuple[Plan, _native.Program | None, list[Result], bool]:
     options, first = operation.options(*values), given[operation.inputs[0]]
     assert isinstance(first, Array)
-    problem, pinned = operation.describe(options, described(given)), getattr(options, "algo", None)
+    problem = operation.describe(options, described(viewed(given, options)))
+    pinned = getattr(options, "algo", None)
     made = build(operation, problem, pinned)
     if pinned is None:
         made = _tuning.choose(made, capturing)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _native, _runtime
-from ._arguments import Given, described, strided
+from ._arguments import Given, described, strided, viewed
 from ._errors import NoGpuWarning
 from ._model.steps import Step
 from ._model.strided import Strided
@@ -36,7 +36,8 @@ def call(
     def read(x: Strided) -> NDArray[Any]:
         return as_numpy(reinterpreted(arrays[x.slot], x.dtype, x.shape, x.strides))
 
-    options, given = operation.options(*chosen), _with_numbers(operation, given)
+    options = operation.options(*chosen)
+    given = _with_numbers(operation, viewed(given, options))
     arguments = described(given)
     if arguments.device is not None and operation.inputs[0] in arguments.arrays:
         return on_gpu(given)

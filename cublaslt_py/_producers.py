@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from . import _native
 from ._errors import ArgumentError
 from ._model import dtypes
-from ._model.dtypes import BFLOAT16, FP4, FP8, UINT8
+from ._model.dtypes import BFLOAT16, FP8, UINT8
 from ._model.strided import Strided, dense_strides, round_up
 from ._native import Array, constants
 from ._tensor import Tensor, reinterpreted
@@ -129,8 +129,8 @@ def _export_numpy(array: NDArray[Any], _: int | None, framework: Framework | Non
     """Not through __dlpack__, which refuses ml_dtypes' types."""
     dtype = dtypes.parse(array.dtype.name, "its dtype")
     shape, held = array.shape, array
-    if dtype is FP4:  # ml_dtypes keeps a value in each byte
-        nibbles = np.atleast_1d(array).view(np.uint8)
+    if dtype.bits == 4:  # ml_dtypes keeps a value in each byte
+        nibbles = np.atleast_1d(array).view(np.uint8) & 15
         held = nibbles[..., 0::2].copy()
         held[..., : nibbles.shape[-1] // 2] |= nibbles[..., 1::2] << 4
         strides = dense_strides(shape, 2)

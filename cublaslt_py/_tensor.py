@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from . import _native, _runtime
 from ._model import dtypes
-from ._model.dtypes import FP4, DType
+from ._model.dtypes import DType
 from ._model.strided import Shape, resized
 from ._native import Array
 
@@ -94,14 +94,18 @@ def view(x: Any, dtype: Any) -> Tensor:
     array = _native.read(x, "x")
     if not isinstance(array, _native.Array):
         raise TypeError(f"x must be an array, not {x!r}.")
-    (old, shape, strides), new = layout_of(array, "x"), dtypes.parse(dtype, "dtype")
-    viewed = Tensor(reinterpreted(array, new, *resized(shape, strides, old.bits, new.bits, "x")))
+    viewed = Tensor(viewed_as(array, dtypes.parse(dtype, "dtype"), "x"))
     viewed._ready = x._ready if isinstance(x, Tensor) else None
     return viewed
 
 
+def viewed_as(array: Array, dtype: DType, argument: str) -> Array:
+    old, shape, strides = layout_of(array, argument)
+    return reinterpreted(array, dtype, *resized(shape, strides, old.bits, dtype.bits, argument))
+
+
 def layout_of(array: Array, argument: str) -> tuple[DType, Shape, Shape]:
-    """An array's type, shape and strides, counting FP4 in values where it counts pairs."""
+    """An array's type, shape and strides, counting 4-bit values where it counts pairs."""
     dtype = dtypes.from_dlpack(array.dtype, argument)
     if array.dtype[2] == 1:
         return dtype, array.shape, array.strides
@@ -113,7 +117,7 @@ def reinterpreted(array: Array, dtype: DType, shape: Shape, strides: Shape) -> A
 
 
 def as_numpy(array: Array) -> NDArray[Any]:
-    """A host array's memory, for as long as `array` lives. FP4 is unpacked into a copy."""
+    """A host array's memory, for as long as `array` lives. 4-bit values go into a copy."""
     start, end = array.span
     memory = (ctypes.c_uint8 * (end - start)).from_address(start)
     return _strided(np.ctypeslib.as_array(memory), array)
@@ -124,7 +128,7 @@ def _strided(span: NDArray[np.uint8], array: Array) -> NDArray[Any]:
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     offset = array.address - array.span[0]
-    if dtype is FP4:
+    if dtype.bits == 4:
         span, offset = np.stack([span & 15, span >> 4], axis=-1).reshape(-1), 2 * offset
     in_bytes = [
         0 if n == 1 else step * dtype.itemsize for n, step in zip(shape, strides, strict=True)

@@ -11,7 +11,7 @@ from .. import _native, _runtime
 from .._model.arguments import Factors
 from .._model.dtypes import COMPLEX128, FLOAT64, INT32, DType
 from .._model.problem import GATES, Terms
-from .._model.scales import Scale
+from .._model.scales import Scale, Zero
 from .._model.strided import Strided
 from . import compiler
 
@@ -75,7 +75,7 @@ class Launch:
 
     def add_matrix(self, member: str, array: Strided | None, runs: RunsOf | None = None) -> None:
         type_name, runs_name, words = _matrix_names(member, self.rank)
-        self.parameters[type_name] = array.dtype.name if array else "Absent"
+        self.parameters[type_name] = array.dtype.kernel_name if array else "Absent"
         self.parameters[runs_name] = f"Runs::{runs(array)}" if array and runs else "Runs::unknown"
         start = len(self.words)
         self.words |= words
@@ -91,10 +91,18 @@ class Launch:
         self.tensor_maps[len(self.words)] = x, geometry
         self.words |= {f"{member}.words[{i}]": 0 for i in range(16)}
 
-    def add_scale(self, member: str, prefix: str, scale: Scale | None) -> None:
-        self.add_matrix(member, scale and scale.values)
+    def add_scale(
+        self, member: str, prefix: str, scale: Scale | None, runs: RunsOf | None = None
+    ) -> None:
+        self.add_matrix(member, scale and scale.values, runs)
         for axis, size in zip(("ROW", "COLUMN"), scale.block if scale else (1, 1), strict=True):
             self.parameters[f"{prefix}{axis}_SHIFT"] = size.bit_length() - 1
+
+    def add_zero(self, zero: Zero | None, runs: RunsOf | None = None) -> None:
+        host = zero.host if zero else ()
+        self.add_scale("zero_b", "ZERO_", zero and zero.array, runs)
+        self.parameters |= {"HOST_ZERO": bool(host), "WHOLE_ZERO": bool(zero and zero.whole)}
+        self.add_number("host_zero", host)
 
     def add_formula(self, terms: Terms, out: Strided, runs: RunsOf | None = None) -> None:
         for name in ("scale_a", "scale_b", "dq_scale", "addend", "bias", "scale_out"):

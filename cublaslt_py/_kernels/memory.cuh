@@ -48,9 +48,6 @@ __device__ inline void store_whole(uint4* to, uint4 chunk) {
                "r"(chunk.z), "r"(chunk.w));
 }
 
-template <class T>
-constexpr int bits_of = same<T, float4_e2m1fn> ? 4 : 8 * sizeof(T);
-
 // N elements as memory holds them. Narrow ones share registers, and a load is not waited for
 // until an element is used.
 template <class T, int N>
@@ -162,7 +159,7 @@ struct Matrix {
   }
 
   __device__ T element(int64 index) const {
-    if constexpr (same<T, float4_e2m1fn>) {
+    if constexpr (bits_of<T> == 4) {
       return {uint8(data[index >> 1].bits >> 4 * (index & 1) & 15)};
     } else {
       return data[index];

@@ -1,10 +1,13 @@
-// Copies an array: any strides, zero padding, and a block scale to multiply or divide by.
+// Copies an array: any strides, zero padding, a zero point, and a scale to multiply or divide by.
 // Given: Source and Out; Value and its Real, to compute in; the tile of HEIGHT rows by WIDTH
 // columns that a thread moves, TRANSPOSED in registers where the source is dense down its rows;
 // a Scale, or Absent, for each 2^ROW_SHIFT rows by 2^COLUMN_SHIFT columns; and whether it DIVIDES.
+// The zero point is a ZeroB, likewise by ZERO_ROW_SHIFT and ZERO_COLUMN_SHIFT, or a HOST_ZERO.
 #include "memory.cuh"
 
-static_assert(WIDTH <= 16 && (COLUMN_SHIFT == 0 || COLUMN_SHIFT >= 4), "no run crosses two blocks");
+static_assert(WIDTH <= 16 && (COLUMN_SHIFT == 0 || COLUMN_SHIFT >= 4) &&
+                  (ZERO_COLUMN_SHIFT == 0 || ZERO_COLUMN_SHIFT >= 4),
+              "no run crosses two blocks");
 static_assert(!DIVIDES || sizeof(Out) == 1, "Divisor is exact enough only for 8 bits");
 
 struct Arguments {
@@ -14,6 +17,8 @@ struct Arguments {
   Matrix<Scale> scale;
   Matrix<Out, OutRuns> out;
   complex128 host_scale;  // to divide by, where Scale is Absent
+  Matrix<ZeroB> zero_b;
+  complex128 host_zero;
 };
 
 struct Tile {
@@ -43,6 +48,25 @@ __device__ Real scale_at(const Arguments& in, const Matrix<S>& scales, const Bat
     return convert<Real>(scales.element(index));
   }
   return Real(in.host_scale.re);
+}
+
+// Element j of a row's run from `column` on, less its zero point. Padding stays 0.
+template <class Z>
+__device__ auto less_zero(const Arguments& in, const Matrix<Z>& zeros, const Batch& batch,
+                          int64 row, int64 column, int j, Source value) {
+  if constexpr (present<Z> || HOST_ZERO) {
+    const Run run = in.source.run<WIDTH>(batch, row, column, in.source_columns);
+    const int first = ZERO_COLUMN_SHIFT == 0 ? j : 0;  // that has this zero point
+    Real zero = Real(in.host_zero.re);
+    if constexpr (present<Z>) {
+      const int64 at =
+          zeros.index(batch, row >> ZERO_ROW_SHIFT, column + first >> ZERO_COLUMN_SHIFT);
+      zero = row < in.source_rows && run.has(first) ? convert<Real>(zeros.element(at)) : 0;
+    }
+    return row < in.source_rows && run.has(j) ? convert<Real>(value) - zero : 0;
+  } else {
+    return value;
+  }
 }
 
 // One scale, ready to be applied to many values.
@@ -86,7 +110,10 @@ extern "C" __global__ void __launch_bounds__(256, TRANSPOSED || sizeof(Value) > 
           const Real scale = scale_at(in, in.scale, batch, row + i, column + j);
           scalings[j / SPAN] = {scale, Divisor(scale)};
         }
-        const auto value_at = [&](int j) { return scalings[j / SPAN](tile.at(i, j)); };
+        const auto value_at = [&](int j) {
+          return scalings[j / SPAN](
+              less_zero(in, in.zero_b, batch, row + i, column, j, tile.at(i, j)));
+        };
         in.out.write(run, converted<Out, WIDTH>(value_at));
       }
     }

@@ -55,10 +55,11 @@ def _cover(launch: Launch, batch: Shape, rows: int, columns: int, widest: int = 
 
 
 def _pack(step: Pack) -> Launch:
-    source, out, scale = step.source, step.out, step.scale
+    source, out, scale, zero = step.source, step.out, step.scale, step.zero
     flipped = out.strides[-2] == 1 and out.strides[-1] > 1
     if flipped:
-        source, out, scale = source.transposed(), out.transposed(), scale and scale.transposed()
+        source, out = source.transposed(), out.transposed()
+        scale, zero = scale and scale.transposed(), zero and zero.transposed()
     transposed = source.strides[-2] == 1 and abs(source.strides[-1]) > 1
     width, height = VECTOR_BYTES // out.dtype.itemsize, 2
     if transposed:
@@ -71,6 +72,7 @@ def _pack(step: Pack) -> Launch:
     launch.add_scale("scale", "", scale)
     launch.add_matrix("out", out, runs)
     launch.add_number("host_scale", step.host_scale)
+    launch.add_zero(zero)
     launch.compute_for(source.dtype, out.dtype)
     launch.parameters |= {"WIDTH": width, "HEIGHT": height}
     launch.parameters |= {"TRANSPOSED": transposed, "DIVIDES": step.divides}

@@ -19,7 +19,10 @@ struct bfloat16 { uint16 bits; };
 struct float8_e4m3fn { uint8 bits; };
 struct float8_e5m2 { uint8 bits; };
 struct float8_e8m0fnu { uint8 bits; };
-struct float4_e2m1fn { uint8 bits; };  // one value; memory holds two to a byte
+// Each of the next three is one value; memory holds two to a byte. CUDA's int4 is a vector.
+struct float4_e2m1fn { uint8 bits; };
+struct int4_t { uint8 bits; };
+struct uint4_t { uint8 bits; };
 struct Absent {};  // the type of an array that the call does not have
 // clang-format on
 
@@ -68,6 +71,12 @@ template <class T>
 constexpr bool is_half = same<T, float16> || same<T, bfloat16>;
 template <class T>
 constexpr bool is_float8 = same<T, float8_e4m3fn> || same<T, float8_e5m2>;
+// The weights that may have a zero point.
+template <class T>
+constexpr bool is_integer = same<T, int8> || same<T, uint8> || same<T, int4_t> || same<T, uint4_t>;
+template <class T>
+constexpr int bits_of =
+    same<T, float4_e2m1fn> || same<T, int4_t> || same<T, uint4_t> ? 4 : 8 * sizeof(T);
 
 template <class T>
 __device__ T widen(T x) {
@@ -111,6 +120,13 @@ __device__ inline float widen(float8_e8m0fnu x) {
 
 __device__ inline float widen(float4_e2m1fn x) {
   return __uint_as_float((x.bits & 7U) << 22 | (x.bits & 8U) << 28) * 0x1p126f;
+}
+
+// The last place of 2^23 is 1. This is faster than converting an integer.
+__device__ inline float widen(uint4_t x) { return __uint_as_float(0x4b000000 | x.bits) - 0x1p23f; }
+
+__device__ inline float widen(int4_t x) {
+  return __uint_as_float(0x4b000008 ^ x.bits) - (0x1p23f + 8);
 }
 
 __device__ inline uint16 float16_bits(float x) {

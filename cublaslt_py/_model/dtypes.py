@@ -12,8 +12,8 @@ from .._native import constants
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
-    name: str  # NumPy's or ml_dtypes', and the kernels' too
-    bits: int
+    name: str  # NumPy's or ml_dtypes'
+    bits: int  # where 4, two values share a byte, the first in its low half
     code: int  # DLDataTypeCode
     cuda: int | None  # cudaDataType
     largest: float | None  # where results saturate, for the types that do
@@ -26,6 +26,11 @@ class DType:
         return np.dtype(getattr(ml_dtypes, self.name, self.name))
 
     @property
+    def kernel_name(self) -> str:
+        """CUDA's own int4 and uint4 are vectors."""
+        return f"{self.name}_t" if self in (INT4, UINT4) else self.name
+
+    @property
     def itemsize(self) -> int:
         return max(self.bits // 8, 1)
 
@@ -36,6 +41,16 @@ class DType:
     @property
     def is_float(self) -> bool:
         return "float" in self.name
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.name
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type."""
+        least = 0 if self.name.startswith("u") else -(1 << self.bits - 1)
+        return least, least + (1 << self.bits) - 1
 
 
 _BY_NAME: dict[str, DType] = {}
@@ -60,7 +75,9 @@ E4M3 = _add("float8_e4m3fn", 8, "kDLFloat8_e4m3fn", "CUDA_R_8F_E4M3", largest=44
 E5M2 = _add("float8_e5m2", 8, "kDLFloat8_e5m2", "CUDA_R_8F_E5M2", largest=57344)
 E8M0 = _add("float8_e8m0fnu", 8, "kDLFloat8_e8m0fnu", "CUDA_R_8F_UE8M0")
 FP4 = _add("float4_e2m1fn", 4, "kDLFloat4_e2m1fn", "CUDA_R_4F_E2M1")
-# These serve only as a bias or an addend, which the kernels convert.
+INT4 = _add("int4", 4, "kDLInt")
+UINT4 = _add("uint4", 4, "kDLUInt")
+# These serve only as a bias, an addend or a zero point, which the kernels convert.
 _add("int16", 16, "kDLInt")
 _add("int64", 64, "kDLInt")
 _add("uint16", 16, "kDLUInt")
@@ -71,6 +88,7 @@ SINGLES = (FLOAT32, COMPLEX64)  # which tensor cores round to TF32
 FLOATS = (*HALVES, FLOAT32, FLOAT64)
 COMPLEXES = (COMPLEX64, COMPLEX128)
 FP8 = (E4M3, E5M2)
+INTEGERS = (INT8, UINT8, INT4, UINT4)  # the weights that may have a zero point
 
 _BY_CODE = {(dtype.code, dtype.bits): dtype for dtype in _BY_NAME.values()}
 _SHORT_FORMS = {
@@ -117,6 +135,6 @@ def parse(given: Any, argument: str) -> DType:
 def from_dlpack(described: tuple[int, int, int], argument: str) -> DType:
     code, bits, lanes = described
     dtype = _BY_CODE.get((code, bits))
-    if dtype is None or (lanes != 1 and (dtype, lanes) != (FP4, 2)):
+    if dtype is None or (lanes != 1 and (bits, lanes) != (4, 2)):
         raise _unknown(argument, _REFUSED_CODES.get(code, f"DLPack type {described}"))
     return dtype

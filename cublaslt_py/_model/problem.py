@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .arguments import MAX_EXTENT, Factors
-from .scales import WHOLE, Scale
+from .scales import WHOLE, Scale, Zero
 from .strided import VECTOR_BYTES, Shape, Strided
 
 ACTIVATIONS = ("relu", "gelu", "gelu_erf", "silu")
@@ -45,6 +45,7 @@ class Problem:
     addend: Strided | None  # (M, N)
     scale_a: Scale | None
     scale_b: Scale | None
+    zero_b: Zero | None
     dq_scale: Strided | None  # (1, 1)
     scale_out: Strided | None  # (1, 1)
     host_factor: Factors  # alpha, and the scales of the product that are host numbers
@@ -78,9 +79,16 @@ class Problem:
 
     @property
     def arrays(self) -> tuple[Strided, ...]:
-        scales = (scale.values for scale in (self.scale_a, self.scale_b) if scale)
+        scales = (grid.values for grid in self._grids.values())
         others = (self.bias, self.addend, *scales, self.dq_scale, self.scale_out)
         return (self.a, self.b, self.out, *filter(None, others))
+
+    @property
+    def _grids(self) -> dict[str, Scale]:
+        """The arrays that are laid over an operand in blocks."""
+        zero = self.zero_b and self.zero_b.array
+        named = {"scale_a": self.scale_a, "scale_b": self.scale_b, "zero_b": zero}
+        return {name: grid for name, grid in named.items() if grid}
 
     @property
     def block_scales(self) -> tuple[Scale | None, ...]:
@@ -103,10 +111,11 @@ class Problem:
         for name in ("bias", "addend", "dq_scale", "scale_out"):
             if array := getattr(self, name):
                 words.append(f"{name}={array.dtype}")
-        for name in ("scale_a", "scale_b"):
-            if scale := getattr(self, name):
-                block = "x".join("all" if size == WHOLE else str(size) for size in scale.block)
-                words.append(f"{name}={scale.values.dtype}/{block}")
+        for name, grid in self._grids.items():
+            block = "x".join("all" if size == WHOLE else str(size) for size in grid.block)
+            words.append(f"{name}={grid.values.dtype}/{block}")
+        if self.zero_b and self.zero_b.host:
+            words.append(f"zero_b={'integer' if self.zero_b.whole else 'number'}")
         if self.epilogue:
             words.append(f"epilogue={self.epilogue}")
         if self.precision != "default":
@@ -127,13 +136,13 @@ class Problem:
     def _merged(self, axis: int) -> Problem | None:
         into_rows = axis == len(self.a.batch) - 1
         changes: dict[str, Any] = {}
-        for name in ("a", "b", "out", "addend", "scale_a", "scale_b"):
-            field = getattr(self, name)
+        fields: dict[str, Any] = {x: getattr(self, x) for x in ("a", "b", "out", "addend")}
+        for name, field in (fields | self._grids).items():
             if field is None:
                 continue
             array = field.values if isinstance(field, Scale) else field
             block = field.block if isinstance(field, Scale) else None
-            if into_rows and name in ("b", "scale_b"):
+            if into_rows and name in ("b", "scale_b", "zero_b"):
                 array = None if array.strides[axis] else array.sliced(axis, 0, 1).merged(axis)
             elif into_rows and block and array.shape[axis] > 1:
                 array, block = _scale_rows_merged(field, self.m, axis)
@@ -142,6 +151,8 @@ class Problem:
             if array is None or array.rows > MAX_EXTENT:
                 return None
             changes[name] = Scale(array, block) if block else array
+        if self.zero_b:
+            changes["zero_b"] = replace(self.zero_b, array=changes.get("zero_b"))
         return replace(self, **changes)
 
 

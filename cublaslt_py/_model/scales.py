@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import final
 
 from .._errors import ArgumentError
+from .arguments import Factors
 from .dtypes import BFLOAT16, E4M3, E8M0, FP4, UINT8, DType
 from .strided import Shape, Strided, ceil_div, round_up
 
 WHOLE = 1 << 31  # a block that covers any axis
-BLOCKS = (WHOLE, 1, 16, 32, 128)
+# Two powers of two give an axis the same number of blocks only where one block covers it.
+BLOCKS = (WHOLE, 1, 16, 32, 64, 128, 256)
+BLOCK_NAMES = ", ".join(map(str, BLOCKS[1:]))
 
 
 @final
@@ -33,14 +36,50 @@ class Scale:
     def transposed(self) -> Scale:
         return Scale(self.values.transposed(), (self.block[1], self.block[0]))
 
+    def first_matrix(self) -> Scale:
+        return Scale(self.values.first_matrix(), self.block)
+
+
+@final
+@dataclass(frozen=True)
+class Zero:
+    """What is subtracted from an integer weight before its scale applies."""
+
+    array: Scale | None  # with the blocks of that scale, or one value
+    host: Factors  # the slot, if it is a host number
+    # An array of an integer type, or a host integer that is within 256 of every code.
+    whole: bool
+
+    def transposed(self) -> Zero:
+        return Zero(self.array and self.array.transposed(), self.host, self.whole)
+
+    def first_matrix(self) -> Zero:
+        return Zero(self.array and self.array.first_matrix(), self.host, self.whole)
+
+    def subtracts_exactly(self, codes: DType, half: DType) -> bool:
+        """Whether the 16-bit type `half` holds every code minus every zero point."""
+        if self.array and self.whole:
+            return differences_fit(codes, self.array.values.dtype.limits, half)
+        return self.whole
+
+
+def differences_fit(codes: DType, zeros: tuple[int, int], half: DType = BFLOAT16) -> bool:
+    """Whether `half` holds every code minus each integer from the first of `zeros` to the last."""
+    least, greatest = codes.limits
+    return max(greatest - zeros[0], zeros[1] - least) <= (256 if half is BFLOAT16 else 2048)
+
 
 def fastest_strides(block: Shape, rows: int, columns: int) -> tuple[int, int]:
     """The layout in which products read a (rows, columns) matrix of scales without a copy."""
     return (round_up(columns, 4), 1) if block == (128, 128) else (1, rows)
 
 
-def is_exact_in_16_bits(operand: Strided, scale: Scale | None, dtype: DType = BFLOAT16) -> bool:
-    """Whether `dtype` holds every value of the operand times its block scale."""
+def is_exact_in_16_bits(
+    operand: Strided, scale: Scale | None, dtype: DType = BFLOAT16, zero: Zero | None = None
+) -> bool:
+    """Whether `dtype` holds every value of the operand, less its zero, times its block scale."""
+    if zero and not zero.subtracts_exactly(operand.dtype, dtype):
+        return False
     if scale is None or (operand.dtype, scale.values.dtype) == (FP4, E4M3):
         return True
     return scale.values.dtype is E8M0 and dtype is BFLOAT16
@@ -53,7 +92,7 @@ def broadcasts(shape: Shape, onto: Shape) -> bool:
 
 def check_type(values: Strided) -> None:
     argument = values.slot
-    if values.dtype.is_float and values.dtype is not FP4:
+    if values.dtype.is_float and values.dtype.bits > 4:
         return
     remedy = "Convert it to float32."
     if values.dtype is UINT8:
@@ -63,7 +102,6 @@ def check_type(values: Strided) -> None:
 
 def fit(values: Strided, operand: Shape, batch: Shape) -> Scale:
     """Reads the blocks off a scale's shape. `operand` is the matrix shape as passed."""
-    check_type(values)
     argument = values.slot
     if values.size == 1:
         return Scale(values.reshaped((*batch, 1, 1), (0,) * (len(batch) + 2)), (WHOLE, WHOLE))
@@ -80,7 +118,7 @@ def fit(values: Strided, operand: Shape, batch: Shape) -> Scale:
         fitting = ", ".join(str((r, c)) for r in sorted(rows) for c in sorted(columns))
         raise ArgumentError(
             f"{argument} has shape {values.shape}, which does not fit its operand's {operand}. "
-            "Each axis is the operand's, divided by a block of 1, 16, 32, 128 or the whole axis "
+            f"Each axis is the operand's, divided by a block of {BLOCK_NAMES} or the whole axis "
             f"and rounded up. These would fit: {fitting}."
         )
     if not broadcasts(values.batch, batch):

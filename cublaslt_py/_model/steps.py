@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from .arguments import Factors
 from .dtypes import DType
 from .problem import Problem, Terms
-from .scales import Scale
+from .scales import Scale, Zero
 from .strided import (
     SCRATCH,
     VECTOR_BYTES,
@@ -32,7 +32,7 @@ class Step:
 
 @dataclass(frozen=True, repr=False)
 class Pack(Step):
-    """out = source * scale, converted. Where out is larger than source, it gets zeros."""
+    """out = (source - zero) * scale, converted. Where out is larger than source, it gets zeros."""
 
     source: Strided
     out: Strided
@@ -40,6 +40,7 @@ class Pack(Step):
     divides: bool = False  # by the scale, or without one by host_scale
     host_scale: Factors = ()
     columns_are_m: bool = False
+    zero: Zero | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,6 +69,7 @@ class ProviderStep(Step):
     terms: Terms
     scale_a: Scale | None = None
     scale_b: Scale | None = None
+    zero_b: Zero | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,13 +109,16 @@ class Recipe:
         dtype: DType,
         extents: Shape,
         scale: Scale | None = None,
+        zero: Zero | None = None,
+        *,
         columns_are_m: bool = False,
     ) -> Strided:
         """A copy with dense, aligned rows. What all batches share is copied once."""
         batch = source.batch
-        if not any(source.strides[:-2]) and not (scale and any(scale.values.strides[:-2])):
+        grids = (grid.values for grid in (scale, zero and zero.array) if grid)
+        if not any(any(array.strides[:-2]) for array in (source, *grids)):
             source = source.first_matrix()
-            scale = scale and Scale(scale.values.first_matrix(), scale.block)
+            scale, zero = scale and scale.first_matrix(), zero and zero.first_matrix()
         out = self.temporary(dtype, (*source.batch, *extents))
-        self.steps.append(Pack(reason, source, out, scale, columns_are_m=columns_are_m))
+        self.steps.append(Pack(reason, source, out, scale, columns_are_m=columns_are_m, zero=zero))
         return out.broadcast((*batch, *extents))

@@ -16,7 +16,8 @@ class Operation:
 
     inputs: tuple[str, ...]  # arrays or numbers; the first gives the device and the framework
     outputs: tuple[str, ...]  # the first is out, whose type is the option out_dtype
-    options: Any  # a NamedTuple class; the warm path passes a plain tuple
+    # A NamedTuple class; the warm path passes a plain tuple. A field like b_dtype views that input.
+    options: Any
     # Whether this one-element host array counts as a number, given if the call is on the host.
     is_number: Callable[[Strided, bool], bool]
     # The checks. They give a Problem, or with no product a hashable with `device` and `results`.

@@ -11,7 +11,7 @@ from .._errors import ArgumentError
 from .._model import dtypes, scales
 from .._model.arguments import Arguments, check_extents
 from .._model.dtypes import FLOAT32, FLOAT64, FLOATS, FP8, INT8
-from .._model.scales import BLOCKS, WHOLE, Scale
+from .._model.scales import BLOCK_NAMES, BLOCKS, WHOLE, Scale
 from .._model.steps import Pack, Quantize, Recipe
 from .._model.strided import Shape, Strided, ceil_div
 from .._native import run
@@ -76,6 +76,8 @@ def _describe(options: Options, given: Arguments) -> Quantization:
         made = Strided("new scale", FLOAT32, *layout)
         scale = Scale(made.broadcast((*x.batch, *counts)), block)
         return Quantization(given.device, x, q.broadcast(x.shape), scale, (q, made))
+    if values:
+        scales.check_type(values)
     fitted = values and scales.fit(values, x.shape[-2:], x.batch)
     if options.block is not None and counts != (fitted.values.shape[-2:] if fitted else (1, 1)):
         raise ArgumentError(
@@ -119,7 +121,7 @@ def _parse_block(block: Any) -> tuple[int, int]:
         if rows in BLOCKS and columns in BLOCKS:
             return int(rows), int(columns)
     raise ArgumentError(
-        f"block is {block!r}; use None, or (rows, columns) with each 1, 16, 32, 128 or None."
+        f"block is {block!r}; use None, or (rows, columns) with each {BLOCK_NAMES} or None."
     )
 
 

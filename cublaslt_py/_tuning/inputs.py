@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .._model.dtypes import FP4, FP8, INT32
+from .._model.dtypes import FP8, INT32
 from .._model.problem import GATES, Problem
-from .._model.scales import Scale
+from .._model.scales import Scale, Zero
 from .._model.strided import Strided
 from .._operations.matmul.reference import after_product
 
@@ -50,7 +50,7 @@ class RandomInputs:
     def block_bytes(self, array: Strided) -> NDArray[np.uint8]:
         """What the array's memory repeats, from its lowest element on."""
         data: NDArray[Any] = self._blocks[array.slot].view(np.uint8)
-        return data[::2] & 15 | data[1::2] << 4 if array.dtype is FP4 else data
+        return data[::2] & 15 | data[1::2] << 4 if array.dtype.bits == 4 else data
 
     def whole(self, array: Strided) -> NDArray[Any]:
         block = self._blocks[array.slot]
@@ -85,7 +85,7 @@ class RandomInputs:
         if problem.epilogue in GATES:
             columns = np.concatenate([columns, columns + problem.out.columns])
         a = self._scaled(problem.a, problem.scale_a, rows)
-        b = self._scaled(problem.b, problem.scale_b, columns)
+        b = self._scaled(problem.b, problem.scale_b, columns, problem.zero_b)
 
         def term(array: Strided) -> NDArray[Any]:
             return self._at(array, rows, columns if array.columns > 1 else columns[:1])
@@ -95,12 +95,17 @@ class RandomInputs:
         with np.errstate(over="ignore"):
             return after_product(problem, x, term, {})
 
-    def _scaled(self, operand: Strided, scale: Scale | None, rows: Indices) -> NDArray[Any]:
+    def _scaled(
+        self, operand: Strided, scale: Scale | None, rows: Indices, zero: Zero | None = None
+    ) -> NDArray[Any]:
+        def spread(grid: Scale) -> NDArray[Any]:
+            return self._at(grid.values, rows // grid.block[0], k // grid.block[1])
+
         k = np.arange(self.problem.k)
         values = self._at(operand, rows, k)
-        if scale:
-            values *= self._at(scale.values, rows // scale.block[0], k // scale.block[1])
-        return values
+        if zero:
+            values -= spread(zero.array) if zero.array else 1
+        return values * spread(scale) if scale else values
 
     def _at(self, array: Strided, rows: Indices, columns: Indices) -> NDArray[Any]:
         where = offsets(array, self.sample[0], rows, columns) % PERIOD
@@ -108,13 +113,16 @@ class RandomInputs:
 
     def _draw(self, array: Strided) -> NDArray[Any]:
         dtype, count = array.dtype, min(PERIOD, array.reach[1] + array.reach[1] % 2)
-        if array not in (self.problem.a, self.problem.b, self.problem.bias, self.problem.addend):
+        terms = self.problem.a, self.problem.b, self.problem.bias, self.problem.addend
+        if array not in terms and not dtype.is_integer:
             return self._random.uniform(0.5, 2, count).astype(dtype.numpy)
         values = self._random.standard_normal(count)
         if dtype.is_complex:
             values = values + 1j * self._random.standard_normal(count)
-        elif not dtype.is_float:
-            values = np.rint(8 * (abs(values) if dtype.name.startswith("u") else values))
+        elif dtype.is_integer:
+            least, greatest = dtype.limits
+            values = np.rint(min(8, greatest / 2) * (values if least else abs(values)))
+            values = values.clip(float(least), float(greatest))
         if array is self.problem.b and dtype.bits >= 16:
             values /= np.sqrt(self.problem.k)  # as in a trained layer, so that results are near 1
         return values.astype(dtype.numpy)

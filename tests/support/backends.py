@@ -8,12 +8,13 @@ import pytest
 
 import cublaslt_py as lt
 from cublaslt_py import _native
-from cublaslt_py._arguments import described
+from cublaslt_py._arguments import described, viewed
 from cublaslt_py._kernels import compiler
 from cublaslt_py._kernels.passes import launch_for
 from cublaslt_py._model.card import Card
 from cublaslt_py._model.steps import Multiply, ProviderStep
 from cublaslt_py._operations.matmul import MATMUL
+from cublaslt_py._operations.matmul.arguments import whole_number
 from cublaslt_py._operations.quantize import QUANTIZE
 from cublaslt_py._plan import candidates
 from support.dlpack import CUDA, Producer
@@ -152,9 +153,9 @@ class Simulated(Backend):
         self.storage = {array.buffer: array.buffer.packed() for array in self.placed.values()}
         addresses = {buffer: (index + 1) << 40 for index, buffer in enumerate(self.storage)}
         call = {**call, **_as_producers(self.placed, self.storage, addresses.get)}
-        given = [slot for slot in operation.slots if call.get(slot) is not None]
-        arguments = described({slot: _native.read(call[slot], slot) for slot in given})
+        slots = [slot for slot in operation.slots if call.get(slot) is not None]
         options = operation.options(**{k: call[k] for k in operation.options._fields if k in call})
+        arguments = described(viewed({x: _native.read(call[x], x) for x in slots}, options))
         self.problem = problem = operation.describe(options, arguments)
         recipe, self.launches = planned(operation, problem, self.card, **self.planning | planning)
         self.steps, self.scratch_bytes = recipe.steps, recipe.scratch_bytes
@@ -169,7 +170,7 @@ class Simulated(Backend):
         return [memory.array(result) for result in results]
 
     def run(self, call, **planning):
-        self._perform(MATMUL, call, **planning)
+        self._perform(MATMUL, {**call, "whole_zero": whole_number(call.get("zero_b"))}, **planning)
         copy_back(call["out"], self.placed, self.storage)
 
     def quantize(self, x, dtype, block=None, scale=None):

@@ -8,7 +8,7 @@ from ..._model.problem import Problem
 from ..._model.steps import Finish, Multiply, Pack, Recipe
 from ..._native import run
 from .. import Operation
-from .arguments import SCALES, Options, describe, is_number
+from .arguments import SCALES, Options, describe, is_number, whole_number
 from .reference import evaluate
 
 
@@ -30,7 +30,7 @@ def _outline(problem: Problem) -> Recipe:
     return recipe
 
 
-_INPUTS = ("a", "b", "bias", "addend", *SCALES, "alpha", "beta")
+_INPUTS = ("a", "b", "bias", "addend", *SCALES, "alpha", "beta", "zero_b")
 MATMUL = Operation(_INPUTS, ("out",), Options, is_number, describe, _outline, evaluate)
 
 # fmt: off
@@ -42,19 +42,23 @@ def matmul(
     dq_scale: Any = None, scale_out: Any = None, transpose_a: bool = False,
     transpose_b: bool = False, out: Any = None, out_dtype: Any = None, precision: str = "default",
     batch_invariant: bool = False, algo: Algo | None = None, stream: Any = None,
+    b_dtype: Any = None, zero_b: Any = None,
 ) -> Any:
     """Multiplies two arrays of any DLPack producer, with the shapes of `numpy.matmul`.
 
-        epilogue(alpha * dq_scale * (scale_a * a) @ (scale_b * b) + beta * addend + bias)
-        / scale_out
+        epilogue(alpha * dq_scale * (scale_a * a) @ (scale_b * (b - zero_b))
+                 + beta * addend + bias) / scale_out
 
     A missing factor is 1. `epilogue` is None, "relu", "gelu", "gelu_erf", "silu", "swiglu" or
     "geglu". The work goes on the current stream of `a`'s framework, or on `stream`, and the result
-    is an array of that framework, or `out`.
+    is an array of that framework, or `out`. `b_dtype` reads `b` as `view(b, b_dtype)` would.
     """
     result = run(
-        MATMUL, (epilogue, transpose_a, transpose_b, out_dtype, precision, batch_invariant, algo),
-        stream, a, b, bias, addend, scale_a, scale_b, dq_scale, scale_out, alpha, beta, out,
+        MATMUL,
+        (epilogue, transpose_a, transpose_b, out_dtype, precision, batch_invariant, algo,
+         b_dtype, None if zero_b is None else whole_number(zero_b)),
+        stream, a, b, bias, addend, scale_a, scale_b, dq_scale, scale_out, alpha, beta, zero_b,
+        out,
     )
     return result if out is None else out
 
@@ -64,11 +68,14 @@ def linear(
     alpha: Any = None, beta: Any = None, scale_a: Any = None, scale_b: Any = None,
     dq_scale: Any = None, scale_out: Any = None, transpose_a: bool = False, out: Any = None,
     out_dtype: Any = None, precision: str = "default", batch_invariant: bool = False,
-    algo: Algo | None = None, stream: Any = None,
+    algo: Algo | None = None, stream: Any = None, b_dtype: Any = None, zero_b: Any = None,
 ) -> Any:
     """`matmul` with `transpose_b=True`: `weight` is stored (N, K), as in `torch.nn.Linear`."""
     result = run(
-        MATMUL, (epilogue, transpose_a, True, out_dtype, precision, batch_invariant, algo),
-        stream, x, weight, bias, addend, scale_a, scale_b, dq_scale, scale_out, alpha, beta, out,
+        MATMUL,
+        (epilogue, transpose_a, True, out_dtype, precision, batch_invariant, algo,
+         b_dtype, None if zero_b is None else whole_number(zero_b)),
+        stream, x, weight, bias, addend, scale_a, scale_b, dq_scale, scale_out, alpha, beta, zero_b,
+        out,
     )
     return result if out is None else out

@@ -1,6 +1,6 @@
 """Every check of matmul's arguments. What passes becomes a Problem."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +8,13 @@ import numpy as np
 from ..._errors import ArgumentError
 from ..._model import dtypes, scales
 from ..._model.arguments import Arguments, check_extents
-from ..._model.dtypes import COMPLEXES, FLOATS, FP4, FP8, HALVES, INT8, INT32, DType
+from ..._model.dtypes import COMPLEXES, FLOATS, FP4, FP8, HALVES, INT8, INT32, INTEGERS, DType
 from ..._model.problem import EPILOGUES, GATES, PRECISIONS, Problem
-from ..._model.scales import Scale
+from ..._model.scales import Scale, Zero
 from ..._model.strided import Shape, Strided
 
 SCALES = ("scale_a", "scale_b", "dq_scale", "scale_out")
+_REALS = (float, np.integer, np.floating)
 
 
 class Options(NamedTuple):
@@ -24,6 +25,15 @@ class Options(NamedTuple):
     precision: str = "default"
     batch_invariant: bool = False
     algo: Any = None
+    b_dtype: Any = None  # already applied to the b that `describe` is given
+    whole_zero: int | None = None  # whole_number(zero_b)
+
+
+def whole_number(value: Any) -> int | None:
+    """Plans are not kept by a number's value, so one that needs to know it takes an option."""
+    if type(value) is int:
+        return value
+    return int(value) if isinstance(value, _REALS) and float(value).is_integer() else None
 
 
 def is_number(array: Strided, on_host: bool) -> bool:
@@ -53,6 +63,12 @@ def describe(options: Options, given: Arguments) -> Problem:
         array = array.with_axis(-1) if b_is_vector else array
         return array.with_axis(-2) if a_is_vector else array
 
+    def over_b(values: Strided | None) -> Scale | None:
+        return _grid(values, b, not options.transpose_b, b_is_vector, batch)
+
+    scale_a, scale_b = arrays.get("scale_a"), arrays.get("scale_b")
+    for values in filter(None, (scale_a, scale_b)):
+        scales.check_type(values)
     plain = options.epilogue is None and not (numbers or arrays.keys() - {"a", "b", "out"})
     out = as_matrices(_out(arrays.get("out"), options, as_given(width), a.dtype, plain))
     addend = _addend(arrays.get("addend"), as_given(n), a.dtype)
@@ -69,8 +85,9 @@ def describe(options: Options, given: Arguments) -> Problem:
         out=out,
         bias=_bias(arrays.get("bias"), n, a.dtype),
         addend=addend,
-        scale_a=_scale(arrays.get("scale_a"), a, options.transpose_a, a_is_vector, batch),
-        scale_b=_scale(arrays.get("scale_b"), b, not options.transpose_b, b_is_vector, batch),
+        scale_a=_grid(scale_a, a, options.transpose_a, a_is_vector, batch),
+        scale_b=over_b(scale_b),
+        zero_b=_zero(given, a.dtype, b.dtype, options.whole_zero, over_b),
         dq_scale=_one_element(arrays.get("dq_scale")),
         scale_out=_one_element(arrays.get("scale_out")),
         host_factor=given.factors("scale_a", "scale_b", "dq_scale", "alpha"),
@@ -113,13 +130,13 @@ def _check_types(a: DType, b: DType, epilogue: str | None) -> None:
     if not (
         (a is b and a in (*FLOATS, *COMPLEXES, INT8, FP4))
         or (a in FP8 and b in FP8)
-        or (a in HALVES and b in (INT8, *FP8, FP4))
+        or (a in HALVES and b in (*INTEGERS, *FP8, FP4))
     ):
         raise ArgumentError(
             f"a is {a} and b is {b}, which cannot be multiplied. They must share one of float16, "
             "bfloat16, float32, float64, complex64 and complex128; or both be int8, FP8 or FP4; "
-            "or a is float16 or bfloat16 and b is int8, FP8 or FP4. Convert one of them, or use "
-            "lt.view if its bytes are of another type."
+            "or a is float16 or bfloat16 and b is int8, uint8, int4, uint4, FP8 or FP4. Convert "
+            "one of them, or use lt.view or b_dtype if its bytes are of another type."
         )
     if a.is_complex and epilogue:
         raise ArgumentError(f"epilogue is {epilogue!r}, but {a} takes no activation. Use None.")
@@ -133,7 +150,7 @@ def _check_numbers(given: Arguments, dtype: DType) -> None:
                 f"{array.shape}. Pass a float; a factor on the device goes in dq_scale."
             )
     for slot, number in given.numbers.items():
-        if isinstance(number, complex) and (slot in SCALES or not dtype.is_complex):
+        if isinstance(number, complex) and (slot not in ("alpha", "beta") or not dtype.is_complex):
             raise ArgumentError(
                 f"{slot} is {number}, but must be real: only alpha and beta of a "
                 f"complex product may be complex, and a is {dtype}."
@@ -234,13 +251,13 @@ def _same_elements(x: Strided, y: Strided) -> bool:
     return (x.dtype, x.shape, x.strides) == (y.dtype, y.shape, y.strides)
 
 
-def _scale(
+def _grid(
     values: Strided | None, operand: Strided, swapped: bool, is_vector: bool, batch: Shape
 ) -> Scale | None:
-    """`swapped` says that the operand was passed as (K, rows)."""
+    """A scale or a zero point. `swapped` says that the operand was passed as (K, rows)."""
     if values is None:
         return None
-    is_b = values.slot == "scale_b"
+    is_b = operand.slot == "b"
     swapped = is_b if is_vector else swapped  # as in numpy.matmul, a 1-D b is a column
     if len(values.shape) == 1 and is_b:
         if values.size not in (1, operand.rows):
@@ -252,6 +269,38 @@ def _scale(
     passed = (operand.columns, operand.rows) if swapped else (operand.rows, operand.columns)
     scale = scales.fit(values, passed, batch)
     return scale.transposed() if swapped else scale
+
+
+def _zero(
+    given: Arguments,
+    a: DType,
+    b: DType,
+    whole: int | None,
+    over_b: Callable[[Strided], Scale | None],
+) -> Zero | None:
+    values, scale, host = (
+        given.arrays.get("zero_b"),
+        given.arrays.get("scale_b"),
+        given.factors("zero_b"),
+    )
+    if not (values or host):
+        return None
+    if a not in HALVES or b not in INTEGERS:
+        raise ArgumentError(
+            f"zero_b is given, but a is {a} and b is {b}. A zero point is for int8, uint8, int4 or "
+            "uint4 weights, with an a of float16 or bfloat16."
+        )
+    if values is None:
+        return Zero(None, host, whole is not None and scales.differences_fit(b, (whole, whole)))
+    if values.dtype.is_complex:
+        raise ArgumentError(f"zero_b is {values.dtype}, but must have an integer or float type.")
+    if values.size != 1 and not (scale and scale.shape == values.shape):
+        found = f"scale_b has shape {scale.shape}" if scale else "scale_b is not such an array"
+        raise ArgumentError(
+            f"zero_b has shape {values.shape}, but {found}. Pass one value, or an array of "
+            "scale_b's shape."
+        )
+    return Zero(over_b(values), (), values.dtype.is_integer)
 
 
 def _one_element(values: Strided | None) -> Strided | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._model.dtypes import COMPLEX128, FLOAT64
 from ..._model.problem import GATES, Problem
-from ..._model.scales import Scale
+from ..._model.scales import Scale, Zero
 from ..._model.strided import Strided
 from ..values import Reader, Values, rounded, spread
 
@@ -58,13 +58,17 @@ def evaluate(problem: Problem, read: Reader, numbers: Mapping[str, complex]) -> 
     def widened(array: Strided) -> Values:
         return read(array).astype(wide)
 
-    def operand(array: Strided, scale: Scale | None) -> Values:
-        if scale:
-            return np.asarray(widened(array) * spread(read(scale.values), scale, array))
+    def operand(array: Strided, scale: Scale | None, zero: Zero | None = None) -> Values:
         shared = array.size and not any(array.strides[:-2])  # so broadcast without a copy
-        return widened(array.first_matrix() if shared else array)
+        values = widened(array.first_matrix() if shared else array)
+        if zero and zero.array:
+            values = values - spread(read(zero.array.values), zero.array, array)
+        elif zero:
+            values = values - numbers[zero.host[0]]
+        return values * spread(read(scale.values), scale, array) if scale else values
 
     with np.errstate(all="ignore"):
-        a, b = operand(problem.a, problem.scale_a), operand(problem.b, problem.scale_b)
+        a = operand(problem.a, problem.scale_a)
+        b = operand(problem.b, problem.scale_b, problem.zero_b)
         result = after_product(problem, a @ b.swapaxes(-1, -2), widened, numbers)
         return [np.broadcast_to(rounded(result, problem.out.dtype), problem.out.shape)]

@@ -29,7 +29,7 @@ def takes_block_scales(problem: Problem, card: Card) -> bool:
         and scale_b is not None
         and scale_a.block[0] in (1, WHOLE)
         and scale_b.block[0] in (1, 128, WHOLE)
-        and min(scale_a.block[1], scale_b.block[1]) >= 128
+        and {scale_a.block[1], scale_b.block[1]} <= {128, WHOLE}
     )
 
 

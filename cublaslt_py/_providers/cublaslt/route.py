@@ -7,7 +7,7 @@ from ..._model import dtypes
 from ..._model.card import Card
 from ..._model.dtypes import BFLOAT16, FLOAT32, FP8, HALVES, INT8, DType
 from ..._model.problem import Problem, Terms
-from ..._model.scales import Scale, is_exact_in_16_bits
+from ..._model.scales import Scale, Zero, is_exact_in_16_bits
 from ..._model.steps import Finish, Recipe
 from ..._model.strided import VECTOR_BYTES, Strided, ceil_div, round_up
 from . import fp8
@@ -50,7 +50,7 @@ class Route:
         m, n, k = self._extents(dtype)
         scales = (None, None) if self.native_blocks else self.blocks
         a = self._operand(problem.a, scales[0], (m, k), not self.m_may_be_dense)
-        b = self._operand(problem.b, scales[1], (n, k), self.is_8_bit)
+        b = self._operand(problem.b, scales[1], (n, k), self.is_8_bit, problem.zero_b)
         bias = fused.bias and self._bias(fused.bias, dtype, n)
         reason = "the product" if fused == Terms() else "the product, with what cuBLASLt can fuse"
         gemm = Gemm(reason, a, b, problem.out, replace(fused, bias=bias), precision=self.precision)
@@ -74,14 +74,14 @@ class Route:
         elif a is INT8:
             multiplies = problem.k <= _LONGEST_INT8_SUM or out is dtypes.INT32
         else:
-            multiplies = a is b and a is not dtypes.FP4
+            multiplies = a is b and a.bits > 4
         if multiplies and (self.native_blocks or not any(self.blocks)):
             return None
         if a.bits >= 32:
             return a
         half = a if a in HALVES else BFLOAT16
-        operands = zip((problem.a, problem.b), self.blocks, strict=True)
-        if all(is_exact_in_16_bits(operand, scale, half) for operand, scale in operands):
+        operands = zip((problem.a, problem.b), self.blocks, (None, problem.zero_b), strict=True)
+        if all(is_exact_in_16_bits(x, scale, half, zero) for x, scale, zero in operands):
             return half
         # Scaled values are rounded, but no more coarsely than the result. float16 could overflow.
         if half is BFLOAT16 and (out is BFLOAT16 or out.bits == 8):
@@ -175,7 +175,12 @@ class Route:
         return self.recipe.packed(reason, bias, dtype, (1, n))
 
     def _operand(
-        self, operand: Strided, scale: Scale | None, extents: tuple[int, int], k_major: bool
+        self,
+        operand: Strided,
+        scale: Scale | None,
+        extents: tuple[int, int],
+        k_major: bool,
+        zero: Zero | None = None,
     ) -> Strided:
         name, dtype = operand.slot, self.dequantized or operand.dtype
         readable = is_row_major if k_major else _is_dense
@@ -191,9 +196,10 @@ class Route:
         else:
             return operand
         if k_major or operand.strides[-2] != 1 or operand.strides[-1] <= 1:
-            return self.recipe.packed(reason, operand, dtype, extents, scale)
+            return self.recipe.packed(reason, operand, dtype, extents, scale, zero)
         # Keeping the dense axis spares a transposition.
-        flipped = operand.transposed(), dtype, extents[::-1], scale and scale.transposed()
+        scale, zero = scale and scale.transposed(), zero and zero.transposed()
+        flipped = operand.transposed(), dtype, extents[::-1], scale, zero
         copy = self.recipe.packed(reason, *flipped, columns_are_m=operand is self.problem.a)
         return copy.transposed()
 

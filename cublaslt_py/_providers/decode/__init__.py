@@ -24,6 +24,8 @@ def _can_run(problem: Problem, card: Card) -> bool:
         and not a.batch
         and problem.m <= MAX_ROWS
         and a.dtype in (*HALVES, *FP8)
+        and (b.dtype is INT8 or not b.dtype.is_integer)
+        and problem.zero_b is None
         and problem.k % values_per_load == 0
         and _has_aligned_rows(a)
         and _has_aligned_rows(b)
@@ -47,8 +49,8 @@ def _is_faster(problem: Problem, card: Card) -> bool:
 
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
     reason = "few rows, so the time goes into reading the weights"
-    operands = problem.a, problem.b, problem.out
-    recipe.steps.append(Decode(reason, *operands, problem.terms, *problem.block_scales))
+    operands, (scale_a, scale_b) = (problem.a, problem.b, problem.out), problem.block_scales
+    recipe.steps.append(Decode(reason, *operands, problem.terms, scale_a, scale_b, problem.zero_b))
 
 
 def _has_aligned_rows(matrix: Strided) -> bool:
