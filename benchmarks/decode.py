@@ -20,7 +20,7 @@ from harness.operands import (
     torch_product,
 )
 from harness.report import LEVEL, at_least, attempt, row, summary_row, summary_table, table
-from harness.runner import on_h200, run
+from harness.runner import on_h200, run, wanted
 from harness.timing import duel, gpu_times
 
 BATCH_SIZES = (1, 4, 8, 16)
@@ -73,6 +73,8 @@ def main(options: Namespace) -> None:
         mean: float | None = None,
         worst: float | None = None,
     ) -> None:
+        if not wanted(options, title):
+            return
         table(f"{title} / ours", "N x K", "read only", *(f"M = {m}" for m in BATCH_SIZES))
         ratios: list[float] = []
         for label, (n, k) in shapes.items():
@@ -92,7 +94,7 @@ def main(options: Namespace) -> None:
     measure("bf16 x MXFP4: bf16 torch.mm", LLAMA, (BF16, MXFP4), 2.2)
     measure("FP8, row and column scales: torch._scaled_mm", LLAMA, (FP8_ROWS, FP8_ROWS), 1.4)
     measure("FP8, other models: torch._scaled_mm", FP8_OTHERS, (FP8_TENSOR, FP8_TENSOR))
-    if options.compile:
+    if options.compile and wanted(options, "torch.compile"):
         summary.append(("bf16, M = 1: torch.compile", beside_compiled(), None, None))
     summary_table()
     for line in summary:

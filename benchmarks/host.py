@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 
@@ -17,9 +18,26 @@ from cuda import pathfinder
 
 import cublaslt_py as lt
 from harness import native
-from harness.operands import normal
+from harness.operands import (
+    BF16,
+    FP8_BLOCKS,
+    FP8_GROUPS,
+    FP8_ROWS,
+    FP16,
+    INT8_ROWS,
+    NVFP4,
+    UINT4,
+    Format,
+    normal,
+    our_call,
+    pinned,
+    plan_of,
+    random_operand,
+    steps_of,
+)
+from harness.processes import workers
 from harness.report import LEVEL, at_least, attempt, row, table, verdict
-from harness.runner import run
+from harness.runner import run, wanted
 from harness.timing import Call, Loop, check, host_times, looped
 
 N = K = 256
@@ -155,7 +173,7 @@ class Problem(ExitStack):
 
 def warm_calls(m: int, layout: str) -> None:
     pairs = PAIRS[m, layout]
-    wanted = {name for pair in pairs for name in pair[:2]}
+    names = {name for pair in pairs for name in pair[:2]}
     with Problem(m, layout) as problem:
         (step,) = lt.plan(problem.x, problem.weight.T, bias=problem.bias, epilogue="gelu").steps
         title = f"Warm call, {m}x{N}x{K}, weights stored {layout}, step {step.kind}"
@@ -166,12 +184,12 @@ def warm_calls(m: int, layout: str) -> None:
             ("nvmath", NVMATH, problem.on_nvmath),
             ("jax", JAX, problem.on_jax),
         ):
-            if peer in wanted and find_spec(module):
+            if peer in names and find_spec(module):
                 sources[module] = source
         loops: dict[str, Loop] = {}
         for label, source in sources.items():
             with attempt(label):
-                loops.update(item for item in source() if item[0] in wanted)
+                loops.update(item for item in source() if item[0] in names)
         times = host_times(loops)
     for ours, peer, target in pairs:
         if ours in times and peer in times:
@@ -223,13 +241,66 @@ def loaded_results() -> None:
         measure(f"{lt.load_tuning(path)} loaded", LEVEL * untuned)
 
 
-def main(_: Namespace) -> None:
-    for m, layout in PAIRS:
-        with attempt(f"warm call, M = {m}"):
-            warm_calls(m, layout)
-    for measure in (first_calls, loaded_results):
-        with attempt(measure.__name__):
-            measure()
+def tile_calls() -> None:
+    """Both sides pin their algorithm. The weights change, so that no address stays cached."""
+    title = f"Warm call, 64x{N}x{K}, out=, beside float16 through cuBLASLt"
+    table(title, "weights", "tile", "cuBLASLt", "ratio", "target")
+    x, bias = random_operand(64, K, FP16), normal(N, dtype=torch.float16)
+    out = torch.empty(64, N, dtype=torch.float16, device="cuda")
+
+    def loop(form: Format, provider: str) -> Loop:
+        weights = [random_operand(N, K, form) for _ in range(50)]
+        calls = [our_call(x, weight, bias=bias, epilogue="gelu", out=out) for weight in weights]
+        first = pinned(calls[0], provider)
+        product = torch.addmm(bias.float(), x.real(), weights[0].real().T)
+        check(first(), torch.nn.functional.gelu(product, approximate="tanh").half())
+        turns = cycle([partial(call, algo=first.keywords["algo"]) for call in calls])
+        return looped(lambda: next(turns)())
+
+    formats = {"float16": FP16, "FP8": FP8_ROWS, "uint4 with zero points": UINT4}
+    loops = {name: loop(form, "tile") for name, form in formats.items()}
+    times = host_times({**loops, "peer": loop(FP16, "cublaslt")})
+    for name in formats:
+        row(name, times[name], times["peer"], *at_least(times["peer"] / times[name], LEVEL))
+
+
+def first_plan(inputs: Format, weights: Format, m: int) -> tuple[str, float]:
+    lt.quantize(normal(16, 128), "fp8")  # loads the libraries, and NVRTC's own start is not timed
+    call = our_call(random_operand(m, 4096, inputs), random_operand(4096, 4096, weights))
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    plan_of(call)
+    seconds = time.perf_counter() - start
+    return steps_of(call), seconds
+
+
+def compile_times() -> None:
+    table("First plan with empty caches, N = K = 4096", "case", "steps", "seconds", "target")
+    cases = {
+        "FP8 weights, M = 64": (BF16, FP8_ROWS, 64),
+        "int8 weights, M = 4096": (BF16, INT8_ROWS, 4096),
+        "NVFP4 weights, M = 4096": (BF16, NVFP4, 4096),
+        "uint4 weights with zero points, M = 4096": (BF16, UINT4, 4096),
+        "FP8 by FP8 in blocks, M = 4096": (FP8_GROUPS, FP8_BLOCKS, 4096),
+    }
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        workers(len(cases), XDG_CACHE_HOME=empty, CUDA_CACHE_DISABLE="1") as pool,
+    ):
+        jobs = {label: pool.submit(first_plan, *case) for label, case in cases.items()}
+        for label, job in jobs.items():
+            with attempt(label):
+                steps, seconds = job.result()
+                row(label, steps, f"{seconds:.2f}", verdict("under 2", seconds < 2))
+
+
+def main(options: Namespace) -> None:
+    parts = {f"warm call, M = {m}, {layout}": partial(warm_calls, m, layout) for m, layout in PAIRS}
+    others = (tile_calls, first_calls, compile_times, loaded_results)
+    for label, measure in (parts | {part.__name__: part for part in others}).items():
+        if wanted(options, label):
+            with attempt(label):
+                measure()
 
 
 if __name__ == "__main__":

@@ -21,11 +21,13 @@ from harness.operands import (
     compiled,
     normal,
     our_call,
+    pinned,
     random_operand,
+    steps_of,
     torch_product,
 )
 from harness.report import LEVEL, at_least, attempt, row, table, verdict
-from harness.runner import run
+from harness.runner import run, wanted
 from harness.timing import Call, capture, check, duel, kernel_time
 
 
@@ -39,7 +41,7 @@ class Case(NamedTuple):
 
 
 CASES = (
-    Case("bf16, odd N", BF16, (4096, 50257, 768), 3),
+    Case("bf16, odd N", BF16, (4096, 50257, 768), 3, LEVEL),
     Case("bf16, odd K", BF16, (2048, 4096, 4095), 3),
     Case("int8, row and column scales", INT8_ROWS, (512, 4096, 4096), 2.2, 1.2),
     Case("int8, row and column scales", INT8_ROWS, (4096, 14336, 4096), 2.2, 1.2),
@@ -52,11 +54,6 @@ CASES = (
 def torch_swiglu(x: Operand, weight: Operand) -> torch.Tensor:
     gate, up = torch_product(x, weight).chunk(2, dim=-1)
     return torch.nn.functional.silu(gate) * up
-
-
-def steps_of(call: partial[torch.Tensor]) -> str:
-    plan = lt.plan(*call.args, transpose_b=True, **call.keywords)
-    return " + ".join(step.kind for step in plan.steps)
 
 
 def peers(
@@ -72,16 +69,18 @@ def peers(
         yield "torch.compile", layer.peer(x, compiled(product)), case.compiled_target
 
 
-def speed(with_compile: bool) -> None:
+def speed(options: Namespace) -> None:
     table("GPU time", "case", "steps", "peer", "ours", "peer", "ratio", "target")
     for case in CASES:
         m, n, k = case.shape
         label = f"{case.name}, {m}x{n}x{k}"
+        if not wanted(options, label):
+            continue
         with attempt(label):
             layer = Layer(n, k, case.form)
             x = layer.activations(m)
             calls = layer.ours(x, epilogue=case.epilogue)
-            for name, peer_calls, target in peers(case, layer, x, with_compile):
+            for name, peer_calls, target in peers(case, layer, x, options.compile):
                 ours, peer = duel(calls, peer_calls)
                 row(label, steps_of(calls[0]), name, ours, peer, *at_least(peer / ours, target))
 
@@ -99,7 +98,7 @@ def invariance_cost() -> None:
     }.items():
         with attempt(name):
             layer = Layer(4096, 4096, form)
-            values, scale = layer.activations(max(batch_sizes))
+            values, scale, *_ = layer.activations(max(batch_sizes))
             cells, first_rows = [], []
             for m in batch_sizes:
                 x = Operand(values[:m], None if scale is None else scale[:m])
@@ -138,13 +137,13 @@ def scratch() -> None:
         )
 
 
-def kernel_calls(side: int) -> Iterator[tuple[str, str, int, Call]]:
+def kernel_calls(side: int) -> Iterator[tuple[str, str, int, partial[torch.Tensor]]]:
     """A kernel, its job, the bytes it must move per element of a square array, and a call."""
     square, odd, narrow = normal(side, side), normal(side, side - 1), normal(side, 1024)
     fp8, int8 = random_operand(side, side, FP8_ROWS), random_operand(side, side, INT8_ROWS)
     yield "pack", "pad both bf16 operands", 8, partial(lt.linear, odd, odd.clone())
     narrow_fp8 = random_operand(128, side, FP8_ROWS).values
-    yield "pack", "transpose FP8", 2, partial(lt.matmul, narrow_fp8, fp8.values)
+    yield "pack", "transpose FP8", 2, partial(lt.linear, narrow_fp8, fp8.values.T)
     yield "pack", "dequantize FP8 to bf16", 3, our_call(Operand(normal(1024, side)), fp8)
     yield "finish", "dequantize int32 to bf16", 6, our_call(int8, int8)
     yield "finish", "SwiGLU, bf16", 3, partial(lt.linear, narrow, narrow, epilogue="swiglu")
@@ -172,17 +171,19 @@ def bandwidth() -> None:
     row("device copy", "", round(copy_rate), "", "")
     for kernel, job, moved, call in kernel_calls(side):
         with attempt(f"{kernel}, {job}"):
-            # lt.quantize is timed whole, whichever kernels it runs.
-            time = kernel_time(call, None if kernel == "quantize" else kernel)
+            if kernel == "quantize":  # timed whole, whichever kernels it runs
+                time = kernel_time(call)
+            else:  # the other providers need no such pass
+                time = kernel_time(pinned(call, "cublaslt"), kernel)
             rate = moved * side**2 / time / 1e3
             row(kernel, job, round(rate), *at_least(rate / copy_rate, 0.8))
 
 
 def main(options: Namespace) -> None:
-    speed(options.compile)
-    invariance_cost()
-    scratch()
-    bandwidth()
+    speed(options)
+    for part in (invariance_cost, scratch, bandwidth):
+        if wanted(options, part.__name__):
+            part()
 
 
 if __name__ == "__main__":

@@ -12,19 +12,26 @@ from harness.report import attempt, row
 from harness.timing import Call, duel
 
 FP8 = torch.float8_e4m3fn
-FP4_PAIRS = torch.uint8
 FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# What each code of a 4-bit type stands for.
+NIBBLES = {
+    "fp4": (*FP4_MAGNITUDES, *(-x for x in FP4_MAGNITUDES)),
+    "int4": (*range(8), *range(-8, 0)),
+    "uint4": tuple(range(16)),
+}
 
 # N x K, with q, k and v in one layer and gate and up in another, as servers run them.
 LLAMA_LAYERS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+QWEN_LAYERS = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
 
 
 class Format(NamedTuple):
     """How a matrix is stored. `block` is the rows and columns one scale covers, None being all."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype | str  # a name from NIBBLES, for a type that is packed into bytes
     block: tuple[int | None, int | None] | None = None
     scale_dtype: torch.dtype = torch.float32
+    zero_points: bool = False
 
 
 BF16 = Format(torch.bfloat16)
@@ -32,27 +39,39 @@ FP16 = Format(torch.float16)
 FP8_TENSOR = Format(FP8, (None, None))
 FP8_ROWS = Format(FP8, (1, None))
 INT8_ROWS = Format(torch.int8, (1, None))
-NVFP4 = Format(FP4_PAIRS, (1, 16), FP8)
-MXFP4 = Format(FP4_PAIRS, (1, 32), torch.float8_e8m0fnu)
+FP8_GROUPS = Format(FP8, (1, 128))
+FP8_BLOCKS = Format(FP8, (128, 128))
+NVFP4 = Format("fp4", (1, 16), FP8)
+MXFP4 = Format("fp4", (1, 32), torch.float8_e8m0fnu)
+INT4 = Format("int4", (1, 128), torch.bfloat16)
+UINT4 = Format("uint4", (1, 128), torch.bfloat16, zero_points=True)
 
 
 class Operand(NamedTuple):
     values: torch.Tensor
     scale: torch.Tensor | None = None
+    zero: torch.Tensor | None = None
+    packed: str | None = None  # the 4-bit type that `values` holds in pairs
 
     def real(self) -> torch.Tensor:
         """The float32 values that the operand stands for."""
-        values = _unpack_fp4(self.values) if self.values.dtype == FP4_PAIRS else self.values.float()
+        values = _unpack(self.values, self.packed) if self.packed else self.values.float()
         if self.scale is None:
             return values
-        block = values.shape[1] // self.scale.shape[1]
-        return values * self.scale.float().repeat_interleave(block, dim=1)
+        rows, columns = self.scale.shape
+        blocks = values.view(rows, len(values) // rows, columns, -1)
+        if self.zero is not None:
+            blocks.sub_(self.zero[:, None, :, None])
+        return blocks.mul_(self.scale.float()[:, None, :, None]).view_as(values)
+
+    def clone(self) -> "Operand":
+        return Operand(*(x.clone() if isinstance(x, torch.Tensor) else x for x in self))
 
 
-def _unpack_fp4(pairs: torch.Tensor) -> torch.Tensor:
-    magnitudes = torch.tensor(FP4_MAGNITUDES, device=pairs.device)
+def _unpack(pairs: torch.Tensor, dtype: str) -> torch.Tensor:
     codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
-    return torch.cat([magnitudes, -magnitudes])[codes.int()]
+    table = torch.tensor(NIBBLES[dtype], dtype=torch.float32, device=pairs.device)
+    return table.index_select(0, codes.flatten().int()).view_as(codes)
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -62,29 +81,52 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 def random_operand(rows: int, columns: int, form: Format) -> Operand:
     if form.block is None:
         return Operand(normal(rows, columns, dtype=form.dtype))
-    if form.dtype == FP4_PAIRS:
+    packed = form.dtype if isinstance(form.dtype, str) else None
+    if packed:
         spread = 2
-        values = torch.randint(256, (rows, columns // 2), dtype=FP4_PAIRS, device="cuda")
+        values = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device="cuda")
     else:
         spread = 32
         values = normal(rows, columns).mul_(spread).clamp_(-127, 127).to(form.dtype)
     height, width = form.block
     scale = torch.rand(rows // (height or rows), columns // (width or columns), device="cuda")
-    return Operand(values, ((scale + 0.5) / spread).to(form.scale_dtype))
+    zero = torch.randint_like(scale, 5, 11, dtype=torch.uint8) if form.zero_points else None
+    scale = ((scale + 0.5) / spread).to(form.scale_dtype)
+    if form == FP8_GROUPS:  # in aligned columns, as quantizers make them and the products want them
+        scale = scale.new_zeros(scale.shape[1], rows + -rows % 4).T[:rows].copy_(scale)
+    return Operand(values, scale, zero, packed)
 
 
 def cold_copies(weight: Operand) -> list[Operand]:
     """Enough copies that each has left the L2 cache when its turn comes again."""
-    values, scale = weight
-    count = math.ceil(10 * torch.cuda.get_device_properties(0).L2_cache_size / values.nbytes)
-    return [Operand(values.clone(), None if scale is None else scale.clone()) for _ in range(count)]
+    cache = torch.cuda.get_device_properties(0).L2_cache_size
+    return [weight.clone() for _ in range(math.ceil(10 * cache / weight.values.nbytes))]
 
 
 def our_call(x: Operand, weight: Operand, **options: Any) -> partial[Any]:
-    values = lt.view(weight.values, "fp4") if weight.values.dtype == FP4_PAIRS else weight.values
+    values = lt.view(weight.values, weight.packed) if weight.packed else weight.values
     if x.scale is not None:
         options = {"scale_a": x.scale, "out_dtype": torch.bfloat16, **options}
+    if weight.zero is not None:
+        options["zero_b"] = weight.zero
     return partial(lt.linear, x.values, values, scale_b=weight.scale, **options)
+
+
+def plan_of(call: partial[Any]) -> lt.Plan:
+    """The plan of a call of `lt.linear`. Making it compiles the call's kernels."""
+    return lt.plan(*call.args, transpose_b=True, **call.keywords)
+
+
+def steps_of(call: partial[Any]) -> str:
+    return " + ".join(step.kind for step in plan_of(call).steps)
+
+
+def pinned(call: partial[Any], provider: str) -> partial[Any]:
+    """A call of `lt.linear` on that provider's first algorithm."""
+    for algo in plan_of(call).algorithms():
+        if algo.provider == provider:
+            return partial(call, algo=algo)
+    raise LookupError(f"the {provider} provider cannot run this call")
 
 
 def torch_product(x: Operand, weight: Operand) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -16,11 +17,25 @@ from harness.report import attempt, failures
 
 # Scripts run in this order, because the later ones leave traces in the process: soak fills
 # the plan cache, the profiler in routes slows launches, and tuning changes what calls run.
-SCRIPTS = ("host", "layers", "decode", "models", "soak", "exactness", "routes", "tuning")
+SCRIPTS = (
+    "host",
+    "layers",
+    "decode",
+    "quantized",
+    "models",
+    "soak",
+    "exactness",
+    "routes",
+    "tuning",
+)
 
 
 def on_h200() -> bool:
     return "H200" in torch.cuda.get_device_name()
+
+
+def wanted(options: argparse.Namespace, label: str) -> bool:
+    return bool(options.only.search(label))
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -28,6 +43,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"any of {', '.join(SCRIPTS)} (default: all)")
     add("--compile", action="store_true", help="add torch.compile with max-autotune (minutes)")
+    add(
+        "--only",
+        type=re.compile,
+        default="",
+        metavar="REGEX",
+        help="in host, decode, quantized and routes, run only the parts whose names match",
+    )
     add("--quick", action="store_true", help="shrink soak, exactness and tuning to a smoke run")
     add("--minilm", default="sentence-transformers/all-MiniLM-L6-v2", help="its name or folder")
     options = parser.parse_intermixed_args(arguments)

@@ -95,8 +95,8 @@ def _mark() -> torch.cuda.Event:
     return event
 
 
-def _fill_graph(calls: Sequence[Call]) -> list[Call]:
-    """Warms a contender up on the capture stream, and repeats its calls to a graph's length."""
+def _one_pass(calls: Sequence[Call]) -> float:
+    """Warms a contender up on the capture stream. At most how long all its calls will take."""
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
         calls[0]()
@@ -104,15 +104,16 @@ def _fill_graph(calls: Sequence[Call]) -> list[Call]:
         calls[0]()
         end = _mark()
     torch.cuda.synchronize()
-    one_pass = start.elapsed_time(end) * 1e3 * len(calls)
-    return list(calls) * math.ceil(GRAPH_MICROSECONDS / one_pass)
+    return start.elapsed_time(end) * 1e3 * len(calls)
 
 
-def gpu_times(*contenders: Sequence[Call]) -> list[float]:
+def gpu_times(*contenders: Sequence[Call], rounds: int = ROUNDS) -> list[float]:
     """The median over graph replays. A contender is one call for each copy of its weights."""
-    filled = [_fill_graph(calls) for calls in contenders]
+    # The same number for all, or one with a slow host side would get a shorter graph.
+    passes = math.ceil(GRAPH_MICROSECONDS / min(map(_one_pass, contenders)))
+    filled = [list(calls) * passes for calls in contenders]
     graphs = [capture(calls) for calls in filled]
-    order = list(turns(len(graphs)))
+    order = list(turns(len(graphs), rounds))
     # Nothing waits between replays, so the host stays ahead and its time is not counted.
     for graph in graphs * 2:
         graph.replay()
