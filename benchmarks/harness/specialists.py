@@ -3,6 +3,7 @@
 import importlib
 import json
 import signal
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -166,3 +167,5 @@ def rehearsals(cells: Sequence[Cell]) -> Iterator[Mapping[Cell, Specialist]]:
             count = f"{len(failed)} of {len(results)} cells"
             with attempt(f"{specialist.name} in {count}, first {form.dtype} {m}x{n}x{k}"):
                 results[failed[0]].result()
+            if trace := results[failed[0]].exception().__cause__:  # that of the other process
+                print(trace, file=sys.stderr)
