@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 import cublaslt_py as lt
 
+from .._model.dtypes import parse
 from .._model.scales import WHOLE
 from . import _epilogues, _ops
 
@@ -75,14 +76,18 @@ def _recorded_linear(
     out_dtype: Any = None,
     precision: str = "default",
     batch_invariant: bool = False,
+    b_dtype: Any = None,
+    zero_b: Any = None,
     **others: Any,
 ) -> Tensor:
     _check_recordable(x, weight, others, bias=bias, addend=addend)
-    _refuse_tangents(x, weight, bias, addend, scale_a, scale_b, dq_scale, scale_out)
-    _epilogues.check(epilogue, weight.shape[0])
+    _refuse_tangents(x, weight, bias, addend, scale_a, scale_b, dq_scale, scale_out, zero_b)
+    b_dtype = None if b_dtype is None else parse(b_dtype, "b_dtype").name
+    _epilogues.check(epilogue, _ops.weight_rows(weight, b_dtype))
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight, bias, addend = (_autocast(term, dtype) for term in (x, weight, bias, addend))
+        x, bias, addend = (_autocast(term, dtype) for term in (x, bias, addend))
+        weight = weight if b_dtype else _autocast(weight, dtype)  # a cast would change the bytes
 
     alpha = _number("alpha", alpha)
     scales = []
@@ -97,22 +102,23 @@ def _recorded_linear(
         "out_dtype": None if out_dtype is None else _ops.torch_dtype(out_dtype, "out_dtype"),
         "precision": precision,
         "batch_invariant": batch_invariant,
+        "b_dtype": b_dtype,
     }
+    if isinstance(zero_b, Tensor):
+        options["zero_b"] = zero_b
+    else:
+        options["zero"] = _number("zero_b", zero_b)
 
-    result: Tensor
-    if is_grad_enabled() and _needs_grad(*operands, scale_out):
+    if is_grad_enabled() and _needs_grad(*operands, scale_out, zero_b):
         # The backward pass needs the value before the epilogue, which a fused call does not keep.
         if epilogue and x.is_complex():
             raise lt.ArgumentError(f"epilogue is {epilogue!r}, but {x.dtype} takes no activation.")
-        result = _epilogues.apply(epilogue, _ops.linear(*operands, None, **options))
-        if scale_out is not None:
-            result = result / _divisor(scale_out)
-    elif isinstance(scale_out, Tensor):
-        result = _ops.linear(*operands, scale_out, epilogue=epilogue, **options)
-    else:
-        divisor = _number("scale_out", scale_out)
-        result = _ops.linear(*operands, None, divisor=divisor, epilogue=epilogue, **options)
-    return result
+        result = _epilogues.apply(epilogue, _ops.product(*operands, None, **options))
+        return result if scale_out is None else result / _divisor(scale_out)
+    if isinstance(scale_out, Tensor):
+        return _ops.product(*operands, scale_out, epilogue=epilogue, **options)
+    divisor = _number("scale_out", scale_out)
+    return _ops.product(*operands, None, divisor=divisor, epilogue=epilogue, **options)
 
 
 def _check_recordable(x: Any, weight: Any, others: dict[str, Any], **terms: Any) -> None:
@@ -173,5 +179,5 @@ def _number(name: str, value: Any) -> Any:
         return float(value) if isinstance(value, numbers.Real) else _number(name, complex(value))
     raise lt.ArgumentError(
         f"{name} is a {type(value).__name__}. With autograd, autocast or torch.compile, alpha and "
-        "beta are numbers, and scales are numbers or torch tensors."
+        "beta are numbers, and scales and zero points are numbers or torch tensors."
     )
