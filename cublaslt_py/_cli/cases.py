@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 from .._errors import ArgumentError
 from .._model import dtypes
 from .._model.problem import EPILOGUES, PRECISIONS
+from .._model.scales import BLOCKS, WHOLE
 
 MAX_CASES = 100_000
 MAX_FILE_BYTES = 16_000_000
 TOO_MANY = f"The sweep has over {MAX_CASES:,} problems. Use larger steps, or split it."
+GROUPS = {f"1x{size}": size for size in BLOCKS if 1 < size < WHOLE}  # scales, by their length in K
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,8 @@ class Case:
     bias: bool = False
     epilogue: str | None = None
     precision: str = "default"
+    scale_dtype: str | None = None
+    zero_points: str | None = None
 
     def __str__(self) -> str:
         words = [self.name, f"{self.m}x{self.n}x{self.k}", self.dtype]
@@ -73,6 +77,15 @@ def _parse_optional_dtype(text: str) -> str | None:
     return None if text.lower() == "none" else _parse_dtype(text)
 
 
+def _parse_zero_points(text: str) -> str | None:
+    if text.lower() == "number":
+        return "number"
+    try:
+        return _parse_optional_dtype(text)
+    except ArgumentError:
+        raise ArgumentError(f"{text!r:.40} is not none, number, or a type such as uint8.") from None
+
+
 class Option(NamedTuple):
     parse: Callable[[str], Any]
     help: str
@@ -88,8 +101,16 @@ OPTIONS = {
     "out_dtype": Option(_parse_optional_dtype, "type of the result (default: as in matmul)"),
     "layout": Option(_one_of("nk", "kn"), "weights stored nk, as for linear (default), or kn"),
     "scales": Option(
-        _one_of("none", "tensor", "channel", "block"),
-        "scales of the 8-bit and 4-bit operands: none (default), tensor, channel or block",
+        _one_of("none", "tensor", "channel", "block", *GROUPS),
+        "scales of the 8-bit and 4-bit operands: none (default), tensor, channel, block, or groups "
+        f"along K: {', '.join(GROUPS)}",
+    ),
+    "scale_dtype": Option(
+        _parse_optional_dtype, "type of the weights' scales (default: the usual one for the format)"
+    ),
+    "zero_points": Option(
+        _parse_zero_points,
+        "of integer weights: none (default), number, or their type, for one with each scale",
     ),
     "bias": Option(
         _one_of(yes=True, no=False, true=True, false=False, **{"1": True, "0": False}),

@@ -15,6 +15,7 @@ _EXAMPLES = {
     "profile": [
         "profile --m 1,16,128:512:128 --n 4096 --k 4096 --dtype bf16,fp8 --epilogue gelu --bias",
         "profile --m 300 --n 4096 --k 4096 --filter 'tile=128x*' --filter split_k=1,2",
+        "profile --m 64 --n 4096 --k 4096 --weight-dtype uint4 --scales 1x128 --zero-points uint8",
         "profile --problems shapes.csv --algorithms all --csv results.csv",
         "profile --problems shapes.csv --dry-run",
     ],

@@ -6,12 +6,12 @@ from .. import _runtime
 from .._errors import ArgumentError, NotSupportedError
 from .._model import dtypes
 from .._model.arguments import Arguments
-from .._model.dtypes import BFLOAT16, E4M3, FLOAT32, FP4, DType
+from .._model.dtypes import BFLOAT16, E4M3, E8M0, FLOAT32, HALVES, DType
 from .._model.problem import Problem
 from .._model.strided import Shape, Strided, ceil_div
 from .._operations.matmul import MATMUL, arguments
 from .._plan import Plan, build
-from .cases import OPTIONS, Case, expand, parse_sweep
+from .cases import GROUPS, OPTIONS, Case, expand, parse_sweep
 from .model_config import model_cases
 from .problem_list import read_problem_list
 
@@ -57,22 +57,34 @@ def problem_of(case: Case, device: int) -> Problem:
     }
     if case.bias:
         shapes["bias"] = (_bias_type(a, case.out_dtype), (case.n,))
-    for slot, dtype, rows in (("scale_a", a, case.m), ("scale_b", b, case.n)):
-        if case.scales and dtype.bits <= 8:
-            shapes[slot] = _scale(case.scales, dtype, rows, case.k, slot == "scale_b")
+    if case.scales and a.bits <= 8:
+        shapes["scale_a"] = _scale(case.scales, a, a, case.m, case.k, block_rows=1)
+    if case.scales and b.bits <= 8:
+        usual, grid = _scale(case.scales, b, a, case.n, case.k, block_rows=128)
+        shapes["scale_b"] = dtypes.parse(case.scale_dtype or usual, "scale_dtype"), grid
+    # As in the tuner, a host number is 1: a result serves every whole zero point that is in range.
+    numbers = {"zero_b": 1.0} if case.zero_points == "number" else {}
+    if case.zero_points and not numbers:
+        grid = shapes["scale_b"][1] if "scale_b" in shapes else (1, 1)
+        shapes["zero_b"] = dtypes.parse(case.zero_points, "zero_points"), grid
 
     arrays = {}
     for slot, (dtype, shape) in shapes.items():
-        if case.layout == "kn" and slot in ("b", "scale_b"):
+        if case.layout == "kn" and slot in ("b", "scale_b", "zero_b"):
             shape = (*shape[:-2], shape[-1], shape[-2])
+        if dtype.bits * shape[-1] % 8:
+            raise ArgumentError(
+                f"{slot} has rows of {shape[-1]} {dtype} values, which do not fill whole bytes."
+            )
         arrays[slot] = Strided.dense(slot, dtype, shape)
     options = arguments.Options(
         epilogue=case.epilogue,
         transpose_b=case.layout == "nk",
         out_dtype=case.out_dtype,
         precision=case.precision,
+        whole_zero=arguments.whole_number(numbers.get("zero_b")),
     )
-    return arguments.describe(options, Arguments(device, arrays))
+    return arguments.describe(options, Arguments(device, arrays, numbers))
 
 
 def _bias_type(a: DType, out: str | None) -> DType:
@@ -80,9 +92,16 @@ def _bias_type(a: DType, out: str | None) -> DType:
     return dtype if dtype.bits >= 16 else BFLOAT16
 
 
-def _scale(kind: str, dtype: DType, rows: int, k: int, is_weight: bool) -> tuple[DType, Shape]:
-    if kind != "block":
+def _scale(
+    kind: str, dtype: DType, a: DType, rows: int, k: int, block_rows: int
+) -> tuple[DType, Shape]:
+    """The type and shape that checkpoints usually give the scale of an operand of `dtype`."""
+    if kind in ("tensor", "channel"):
         return FLOAT32, (rows if kind == "channel" else 1, 1)
-    if dtype is FP4:
-        return E4M3, (rows, ceil_div(k, 16))
-    return FLOAT32, (ceil_div(rows, 128 if is_weight else 1), ceil_div(k, 128))
+    if dtype.bits > 4:
+        height, width = (1, GROUPS[kind]) if kind in GROUPS else (block_rows, 128)
+        return FLOAT32, (ceil_div(rows, height), ceil_div(k, width))
+    if dtype.is_integer:
+        return a if a in HALVES else FLOAT32, (rows, ceil_div(k, GROUPS.get(kind, 128)))
+    width = GROUPS.get(kind, 16)
+    return E8M0 if width == 32 else E4M3, (rows, ceil_div(k, width))

@@ -21,6 +21,7 @@ from cublaslt_py._tuning import results
 from cublaslt_py._tuning.inputs import RandomInputs
 
 FAST, SLOW, WRONG, BROKEN = (algo(tile=f"64x{rows}") for rows in (8, 16, 24, 32))
+OTHER = lt.Algo("tile", tile="128x64", split_k=2)
 SIZES = ["--n", "64", "--k", "128"]
 
 
@@ -120,6 +121,42 @@ def test_a_filter_chooses_algorithms_beside_the_default(fake_gpu, profiled):
     assert (code, {row["disposition"] for row in rows}) == (0, {"not verified"})
     assert [row["algo"] for row in rows] == [str(DEFAULT), str(FAST), str(WRONG)]
     assert "no algorithm matches" in profiled("--m", 4, *SIZES, "--filter", "id=x")[1][1]["detail"]
+
+
+def test_any_provider_is_listed_and_filtered(fake_gpu, profiled, monkeypatch, capsys):
+    def plan_of(case, device):
+        listed = [DEFAULT, FAST, OTHER]
+        return SimpleNamespace(
+            problem=problem_of(case, device), algo=DEFAULT, algorithms=listed.copy
+        )
+
+    monkeypatch.setattr(profiler, "plan_of", plan_of)
+    code, rows = profiled("--m", 4, *SIZES, "--filter", "provider=tile")
+    assert (code, [row["algo"] for row in rows]) == (0, [str(DEFAULT), str(OTHER)])
+    assert "tile tile=128x64 split_k=2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("zero_points", ["none", "number", "uint8", "bf16"])
+def test_integer_weights_are_verified(fake_gpu, profiled, monkeypatch, tmp_path, zero_points):
+    def result(bench, algo, *indices):
+        problem, whole = bench.inputs.problem, bench.inputs.whole
+        zero = problem.zero_b and (
+            whole(problem.zero_b.array.values) if problem.zero_b.array else 1
+        )
+        a, codes, scale = (whole(x).astype(float) for x in (*problem.arrays[:2], problem.arrays[3]))
+        groups = (
+            codes.reshape(64, 2, 64) - np.asarray(0 if zero is None else zero, float)[..., None]
+        )
+        weight = (groups * scale[..., None]).reshape(64, 128)
+        return (a @ weight.T * (-1 if algo == WRONG else 1))[None][np.ix_(*indices)]
+
+    monkeypatch.setattr(FakeBench, "result", result)
+    case = ["--m", 4, *SIZES, "--weight-dtype", "uint4", "--scales", "1x64"]
+    options = ["--filter", "tile=64x24", "--save-incorrect", tmp_path]
+    _, rows = profiled(*case, "--zero-points", zero_points, *options)
+    assert [row["disposition"] for row in rows] == ["passed", "incorrect"]
+    [saved] = tmp_path.glob("*.npz")
+    assert ("zero_b" in np.load(saved)) == (zero_points in ("uint8", "bf16"))
 
 
 def test_the_plot_has_a_line_for_each_series(fake_gpu, profiled, tmp_path):

@@ -2,12 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
+from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 
+import cublaslt_py as lt
 from cublaslt_py._cli import main
 from cublaslt_py._cli.cases import Case
 from cublaslt_py._cli.parser import parse
-from cublaslt_py._cli.selection import select_cases
+from cublaslt_py._cli.selection import problem_of, select_cases
 
 CLEAN = "m,n,k,dtype,bias\n16,4096,1024,bf16,yes\n300,768,3072,fp16,no\n"
 SAVED = {
@@ -83,6 +86,8 @@ def test_a_sweep_is_every_combination():
         ("--m 1:1000 --batch 1:1000", "over 100,000"),
         ("--m 1 --dtype bf17", "--dtype: the type is bf17"),
         ("--m 1 --epilogue tanh", "not one of none, relu"),
+        ("--m 1 --scales 1x48", "not one of none, tensor, channel, block, 1x16"),
+        ("--m 1 --zero-points yes", "not none, number, or a type"),
         ("--m 1 --filter size=3", "FIELD=LIST"),
         ("--m 1 --tp 2", "needs --model"),
         ("--m 1 --sizes 3", "unrecognized arguments"),
@@ -94,6 +99,60 @@ def test_a_sweep_is_every_combination():
 )
 def test_a_mistake_gets_one_line(refusal, line, cause):
     assert cause in refusal("profile", "--dry-run", "--n", 8, "--k", 8, *line.split())
+
+
+@pytest.mark.filterwarnings("ignore::cublaslt_py.NoGpuWarning")
+@pytest.mark.parametrize(
+    ("line", "scale_dtype", "scale_shape", "zero"),
+    [
+        ("int4 --scales block", bfloat16, (256, 4), None),
+        ("uint4 --scales 1x64 --zero-points uint8", bfloat16, (256, 8), np.uint8),
+        ("uint4 --scales 1x256 --scale-dtype fp32 --zero-points number", np.float32, (256, 2), 8),
+        ("uint8 --scales channel --zero-points fp16", np.float32, (256, 1), np.float16),
+        ("int8 --scales 1x128", np.float32, (256, 4), None),
+        ("fp8 --scales block", np.float32, (2, 4), None),
+        ("fp4 --scales block", float8_e4m3fn, (256, 32), None),
+        ("fp4 --scales 1x32", float8_e8m0fnu, (256, 16), None),
+    ],
+)
+@pytest.mark.parametrize("layout", ["nk", "kn"])
+def test_quantized_weights_are_the_problem_that_a_program_poses(
+    line, scale_dtype, scale_shape, zero, layout
+):
+    [case] = cases(*f"--m 8 --n 256 --k 512 --layout {layout} --weight-dtype {line}".split())
+    order = 1 if layout == "nk" else -1
+    rows, columns = (256, 512)[::order]
+    stored = np.zeros((rows, columns // 2 if "4" in line.split()[0] else columns), np.uint8)
+    planned = lt.plan(
+        np.zeros((8, 512), bfloat16),
+        stored,
+        b_dtype=case.weight_dtype,
+        transpose_b=layout == "nk",
+        scale_b=np.ones(scale_shape[::order], scale_dtype),
+        zero_b=np.ones(scale_shape[::order], zero) if isinstance(zero, type) else zero,
+    )
+    assert str(problem_of(case, 0)) == str(planned.problem)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--k 8 --weight-dtype fp8 --zero-points uint8", "A zero point is for int8"),
+        ("--k 7 --weight-dtype int4", "do not fill whole bytes"),
+        ("--k 7 --weight-dtype fp4", "do not fill whole bytes"),
+        ("--k 8 --weight-dtype int4 --scales block --scale-dtype int8", "scale_b is int8"),
+    ],
+)
+def test_weights_that_cannot_be_stored_so_are_refused(refusal, line, cause):
+    assert cause in refusal(*f"tune --out unused --dry-run --m 1 --n 8 {line}".split())
+
+
+def test_a_list_describes_quantized_weights(file):
+    text = "m,n,k,Weight dtype,scales,scale-dtype,zero points\n1,8,64,UINT4,1X64,fp32,uint8\n"
+    [case] = cases("--problems", file(text))
+    assert str(case) == (
+        "1x8x64 bfloat16 weight_dtype=uint4 scales=1x64 scale_dtype=float32 zero_points=uint8"
+    )
 
 
 @pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
