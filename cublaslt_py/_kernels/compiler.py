@@ -22,6 +22,7 @@ class Kernel(NamedTuple):
     parameters: tuple[tuple[str, str | int], ...]  # C++ types, `Scope::enumerators` and integers
     members: tuple[str, ...]  # of its struct Arguments: each 64-bit word that Python passes
     architecture: str = ""  # the suffix of one such as sm_90a
+    prelude: str = ""  # C++ that is generated for it
 
     def source(self) -> str:
         lines, count = ['#include "types.cuh"'], len(self.members)
@@ -29,7 +30,7 @@ class Kernel(NamedTuple):
             text = value if isinstance(value, str) else int(value)
             is_type = isinstance(text, str) and "::" not in text
             lines.append(f"{'using' if is_type else 'constexpr auto'} {name} = {text};")
-        lines.append(f'#include "{self.path.name}"')
+        lines += (self.prelude, f'#include "{self.path.name}"')
         lines += (f"ASSERT_WORD({i}, {member});" for i, member in enumerate(self.members))
         return "\n".join([*lines, f"ASSERT_WORDS({count}, {'0, ' * count});", ""])
 

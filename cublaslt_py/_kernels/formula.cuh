@@ -1,4 +1,4 @@
-// All of the formula that follows the product, for finish and decode.
+// All of the formula that follows the product, for finish, decode and tile.
 // Given: Out; ScaleA, ScaleB, DqScale, Addend, Bias and ScaleOut, which may be Absent; Value and
 // its Real, to compute in; ACTIVATION; and the flags GATED, HOST_FACTOR and HOST_SCALE_OUT.
 #pragma once
@@ -52,6 +52,15 @@ __device__ void combine(Values<N>& values, const Packed<T, N>& term, Combine ope
   }
 }
 
+// What a run of the product is multiplied by, and its bias.
+template <int N>
+struct Terms {
+  Packed<ScaleA, N> row_scales;
+  Packed<ScaleB, N> column_scales;
+  Packed<DqScale, N> dq_scales;
+  Packed<Bias, N> biases;
+};
+
 struct Formula {
   Matrix<ScaleA, ScaleARuns> scale_a;
   Matrix<ScaleB, ScaleBRuns> scale_b;
@@ -63,16 +72,28 @@ struct Formula {
   int64 width;  // of out; a gate's second half starts there
   complex128 host_factor, beta, host_scale_out;
 
+  template <int N>
+  __device__ Terms<N> terms(Run run, int half) const {
+    run.column += half * width;
+    return {read_term<N>(scale_a, run), read_term<N>(scale_b, run), read_term<N>(dq_scale, run),
+            read_term<N>(bias, run)};
+  }
+
   // Writes one run of out. product(run, half) gives the product's values for it.
   template <int N, class Product>
   __device__ void write(const Run& run, Product product) const {
-    Values<N> values = linear_part<N>(run, 0, product);
+    write<N>(run, product, [&](int half) { return terms<N>(run, half); });
+  }
+
+  template <int N, class Product, class TermsOf>
+  __device__ void write(const Run& run, Product product, TermsOf terms_of) const {
+    Values<N> values = linear_part<N>(run, 0, product, terms_of(0));
 #pragma unroll
     for (Value& value : values.at) value = activate(value);
     if constexpr (GATED) {
       Run second = run;
       second.column += width;
-      const Values<N> gates = linear_part<N>(second, 1, product);
+      const Values<N> gates = linear_part<N>(second, 1, product, terms_of(1));
 #pragma unroll
       for (int i = 0; i < N; ++i) values.at[i] = values.at[i] * gates.at[i];
     }
@@ -83,17 +104,15 @@ struct Formula {
   }
 
  private:
+  // The terms are asked for before the product is waited for, so that the waits overlap.
   template <int N, class Product>
-  __device__ Values<N> linear_part(const Run& run, int half, Product product) const {
-    // Asked for before the product is waited for, so that the waits overlap.
-    const auto row_scales = read_term<N>(scale_a, run);
-    const auto column_scales = read_term<N>(scale_b, run);
-    const auto biases = read_term<N>(bias, run);
+  __device__ Values<N> linear_part(const Run& run, int half, Product product,
+                                   const Terms<N>& terms) const {
     Values<N> values = product(run, half);
     const auto multiply = [](Value x, Real scale) { return x * scale; };
-    combine<Real>(values, row_scales, multiply);
-    combine<Real>(values, column_scales, multiply);
-    combine<Real>(values, read_term<N>(dq_scale, run), multiply);
+    combine<Real>(values, terms.row_scales, multiply);
+    combine<Real>(values, terms.column_scales, multiply);
+    combine<Real>(values, terms.dq_scales, multiply);
     if constexpr (HOST_FACTOR) {
 #pragma unroll
       for (Value& value : values.at) value = value * host_number<Value>(host_factor);
@@ -101,7 +120,7 @@ struct Formula {
     const Value weight = host_number<Value>(beta);
     combine<Value>(values, read_term<N>(addend, run),
                    [=](Value x, Value y) { return x + weight * y; });
-    combine<Value>(values, biases, [](Value x, Value y) { return x + y; });
+    combine<Value>(values, terms.biases, [](Value x, Value y) { return x + y; });
     return values;
   }
 };

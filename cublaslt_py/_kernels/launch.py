@@ -12,7 +12,7 @@ from .._model.arguments import Factors
 from .._model.dtypes import COMPLEX128, FLOAT64, INT32, DType
 from .._model.problem import GATES, Terms
 from .._model.scales import Scale, Zero
-from .._model.strided import Strided
+from .._model.strided import VECTOR_BYTES, Strided, ceil_div, round_up
 from . import compiler
 
 Slots = Mapping[str, int]  # each one's place among a call's addresses and numbers
@@ -38,6 +38,7 @@ class Launch:
     cluster: int = 1
     shared_bytes: int = 0  # dynamic
     architecture: str = ""
+    prelude: str = ""
     parameters: dict[str, str | int] = field(default_factory=dict)
     words: dict[str, int] = field(default_factory=dict)
     # What each call fills in, by the word where it starts.
@@ -48,7 +49,8 @@ class Launch:
     @property
     def kernel(self) -> compiler.Kernel:
         parameters = (("RANK", self.rank), *self.parameters.items())
-        return compiler.Kernel(self.path, parameters, tuple(self.words), self.architecture)
+        members = tuple(self.words)
+        return compiler.Kernel(self.path, parameters, members, self.architecture, self.prelude)
 
     def bound(self, device: int, slots: Slots) -> _native.KernelLaunch:
         return _native.KernelLaunch(
@@ -85,9 +87,16 @@ class Launch:
             self.words.update(zip(words, (0, row, column, *batch), strict=True))
 
     def add_tensor_map(self, member: str, x: Strided, box: tuple[int, int], swizzle: int) -> None:
-        """For boxes of (rows, columns) of a matrix with dense rows, swizzled over so many bytes."""
-        length, pitch, wide = (n * x.dtype.bits // 8 for n in (x.columns, x.strides[0], box[1]))
-        geometry = (0, 32, 64, 128).index(swizzle), [length, x.rows], [pitch], [wide, box[0]]
+        """For boxes of (rows, columns) of matrices with dense rows, swizzled over so many bytes.
+
+        Its axes are bytes, rows and any batch axes. An axis that is repeated has one element.
+        """
+        length, wide = (ceil_div(n * x.dtype.bits, 8) for n in (x.columns, box[1]))
+        outer = list(zip(x.shape[-2::-1], x.strides[-2::-1], strict=True))
+        extents = [length, *(n if step else 1 for n, step in outer)]
+        pitches = [step * x.dtype.bits // 8 or round_up(length, VECTOR_BYTES) for _, step in outer]
+        sides = [wide, box[0], *[1] * len(x.batch)]
+        geometry = (0, 32, 64, 128).index(swizzle), extents, pitches, sides
         self.tensor_maps[len(self.words)] = x, geometry
         self.words |= {f"{member}.words[{i}]": 0 for i in range(16)}
 

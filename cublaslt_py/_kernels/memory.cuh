@@ -166,6 +166,12 @@ struct Matrix {
     }
   }
 
+  __device__ void prefetch(const Batch& batch, int64 row, int64 column) const {
+    if constexpr (present<T> && bits_of<T> >= 8) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(data + index(batch, row, column)));
+    }
+  }
+
   __device__ Matrix transposed() const {
     Matrix swapped = *this;
     swapped.row_stride = column_stride;

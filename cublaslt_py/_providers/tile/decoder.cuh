@@ -1,0 +1,150 @@
+// The weight decoder: from a stage's stored bytes to wgmma's operand.
+//
+// wgmma wants values 2t and 2t + 1 of every eight in lane t of a row's four. So all four load the
+// same 16 bytes, which shared memory broadcasts, and each picks its own.
+#pragma once
+
+#include "layout.cuh"
+
+// A whole number below 256 is a Half as it stands: a subnormal one, on a linear scale. One fused
+// multiply-add lifts it as far as a Half can and takes its zero point away, exactly. The sums are
+// multiplied by what is left over. FP4 joins in as the whole numbers 12 + 2 * value.
+constexpr bool IS_FP4 = same<Weight, float4_e2m1fn>;
+constexpr bool IS_SIGNED = same<Weight, int8> || same<Weight, int4_t>;
+constexpr bool IS_CODED = DECODES && !is_float8<Weight>;
+constexpr float LIFT = same<Half, float16> ? 0x1p15f : 0x1p127f;
+constexpr float CODE_UNIT = same<Half, float16> ? 0x1p-9f : 0x1p-6f;
+constexpr float LEFT_OVER = !IS_CODED ? 1 : (IS_FP4 ? 0.5f : 1) / CODE_UNIT;
+constexpr int CODE_OF_ZERO = IS_FP4 ? 12 : IS_SIGNED ? 1 << (bits_of<Weight> - 1) : 0;
+
+// Both halves are the factor of row r, or of row r + 8. This costs no instruction.
+__device__ inline Pair for_row(Pair both, int lower) {
+  Pair pair;
+  if (lower) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(pair) : "r"(both));
+  if (!lower) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(pair) : "r"(both));
+  return pair;
+}
+
+// Unlike __byte_perm, a selector with its top bit set gives the byte's sign.
+__device__ inline uint32 pick_bytes(uint32 low, uint32 high, uint32 selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
+}
+
+// Four FP4 values as a byte each. A table gives 0 where the sign is set, so each sign has its own.
+__device__ inline uint32 fp4_codes(uint32 nibbles) {
+  return pick_bytes(0x0f0e0d0c, 0x18141210, nibbles) +
+         pick_bytes(0x090a0b0c, 0x00040608, nibbles ^ 0x8888);
+}
+
+// The codes of this lane's pair i in 16 bytes. A high nibble stays 16 times too large.
+__device__ Pair code_pair(const uint32 (&words)[4], int i) {
+  const uint32 t = threadIdx.x % 4;
+  if constexpr (IS_FP4) {
+    const uint32 nibbles = pick_bytes(words[i / 2 * 2], words[i / 2 * 2 + 1], 0x40 + 0x11 * t);
+    return pick_bytes(fp4_codes(nibbles), 0, i % 2 ? 0x4342 : 0x4140);
+  }
+  constexpr bool nibbles = bits_of<Weight> == 4;
+  Pair pair = nibbles ? pick_bytes(words[i], 0, 0x1111 * t)
+                      : pick_bytes(words[2 * i], words[2 * i + 1], 0x0100 + 0x0202 * t);
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;"  // (pair & mask) ^ signs
+      : "+r"(pair)
+      : "n"(nibbles ? 0x00f0000f : 0x00ff00ff), "n"(CODE_OF_ZERO * (nibbles ? 0x100001 : 0x10001)));
+  return pair;
+}
+
+template <class W = Weight>
+__device__ Pair weight_pair(const uint32 (&words)[4], int i, const RowFactors& factors, int lower, uint32& flag) {
+  const auto factor = [&](int word) { return for_row(factors.words[word], lower); };
+  Pair pair;
+  if constexpr (IS_CODED) {
+    constexpr float plain_zero = -CODE_OF_ZERO * CODE_UNIT;
+    const Pair lift = pair_of<Half>(LIFT, is_integer<W> && bits_of<W> == 4 ? LIFT / 16 : LIFT);
+    pair = multiply_add<Half>(code_pair(words, i), lift,
+                              HAS_ZERO ? factor(ZERO_WORD) : pair_of<Half>(plain_zero, plain_zero));
+  } else if constexpr (EXPERIMENT % 4 == 1) {
+    pair = dequantized_pair<Half, W>(words[i], 0);
+  } else if constexpr (EXPERIMENT % 4 >= 2) {
+    pair = pick_bytes(words[2 * i], words[2 * i + 1], 0x9180 + 0x2222 * (threadIdx.x % 4)) * 16 & 0x87f087f0;
+    if (EXPERIMENT % 4 == 2) asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(flag) : "r"(pair));
+    pair = multiply_add<Half>(pair, 0x7b807b80);
+  } else {
+    const uint32 bytes = pick_bytes(words[2 * i], words[2 * i + 1], 0x10 + 0x22 * (threadIdx.x % 4));
+    pair = dequantized_pair<Half, W>(bytes, 0);
+  }
+  if constexpr (HAS_FRACTION) {
+    const Pair scale = SCALES_WEIGHTS ? factor(0) : pair_of<Half>(1, 1);
+    return multiply_add<Half>(pair, scale, factor(ZERO_WORD + 1));
+  }
+  return SCALES_WEIGHTS ? multiply_add<Half>(pair, factor(0)) : pair;
+}
+
+// Which of a stage's RowFactors are this thread's, for one of its tiles.
+__device__ inline int row_pair(int group, int tile) {
+  return (group * TILES + tile) * 32 + threadIdx.x % 128 / 4;
+}
+
+// A thread's stored weights for CHUNK of K, from k on in a stage.
+template <bool = DECODES>
+struct Chunk {
+  static constexpr int PER_LOAD = 128 / bits_of<Weight>, LOADS = CHUNK / PER_LOAD;
+  struct Operand {
+    Pair pairs[4];  // rows r and r + 8, and then both 8 further along K
+  };
+
+  uint32 words[TILES][2][LOADS][4];
+  RowFactors factors[TILES][(CHUNK + SPAN - 1) / SPAN];
+
+  __device__ void load(const Stage& stage, const Factors& all, int group, int k) {
+    const uint32 lane = threadIdx.x % 32;
+    const uint32 row = group * GROUP_ROWS + threadIdx.x % 128 / 32 * 16 + lane / 4;
+    const uint32 start = row * ROW_BYTES + lane / 4 * ROW_BYTES / 128 * 16;
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) {
+#pragma unroll
+      for (int i = 0; i < 2 * LOADS; ++i) {
+        const uint32 swizzled = start ^ (k / PER_LOAD + i / 2) * 16;
+        const uint8* from = stage.weights[64 * t + i % 2 * 8] + swizzled;
+        if constexpr (is_float8<Weight> && EXPERIMENT % 4 == 1) {
+          words[t][i % 2][i / 2][0] = reinterpret_cast<const uint16*>(from)[lane % 4];
+          words[t][i % 2][i / 2][1] = reinterpret_cast<const uint16*>(from)[lane % 4 + 4];
+        } else {
+        const uint4 loaded = *reinterpret_cast<const uint4*>(from);
+        memcpy(words[t][i % 2][i / 2], &loaded, sizeof loaded);
+        }
+      }
+#pragma unroll
+      for (int i = 0; (SCALES_WEIGHTS || HAS_ZERO) && i < CHUNK; i += SPAN) {
+        factors[t][i / SPAN] = all.rows[(k + i) / SPAN][row_pair(group, t)];
+      }
+    }
+  }
+
+  __device__ Operand operand(int tile, int k, uint32& flag) const {
+    Operand decoded;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int at = k + i / 2 * 8;
+      decoded.pairs[i] = EXPERIMENT / 4 == 1 ? words[tile][i % 2][at / PER_LOAD][at % PER_LOAD / 8] & 0x3f7f3f7f : weight_pair(words[tile][i % 2][at / PER_LOAD], at % PER_LOAD / 8,
+                                     factors[tile][k / SPAN], i % 2, flag);
+      asm volatile("" : "+r"(decoded.pairs[i]));  // or it may be put off until among the wgmmas
+    }
+    return decoded;
+  }
+};
+
+// Weights of x's own width are read by wgmma where they lie.
+template <>
+struct Chunk<false> {
+  using Operand = uint64;
+
+  const uint8* start;
+
+  __device__ void load(const Stage& stage, const Factors&, int group, int k) {
+    start = stage.weights[group * GROUP_ROWS] + k * sizeof(X);
+  }
+
+  __device__ Operand operand(int tile, int k, uint32&) const {
+    return Descriptor(start).at(tile * 64 * ROW_BYTES + k * sizeof(X));
+  }
+};

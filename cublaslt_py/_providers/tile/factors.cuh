@@ -1,0 +1,106 @@
+// Block scales and zero points. The producer's warps bring them from any type and layout into
+// one form, once for all the threads that use them.
+#pragma once
+
+#include "decoder.cuh"
+#include "schedule.cuh"
+
+// The values of one row of a grid, whose blocks have sides of 2^SHIFT, for the spans of a step.
+template <int ROW_SHIFT, int COLUMN_SHIFT, class T, Runs RUNS>
+struct GridRow {
+  static constexpr int COUNT = STEP >> COLUMN_SHIFT > 1 ? STEP >> COLUMN_SHIFT : 1;
+
+  Packed<T, COUNT> values;
+
+  __device__ void read(const Matrix<T, RUNS>& grid, const Job& job, uint32 row, uint32 step, uint32 k) {
+    if constexpr (present<T>) {
+      const uint32 column = step * STEP >> COLUMN_SHIFT, columns = ((k - 1) >> COLUMN_SHIFT) + 1;
+      const Run run = grid.template run<COUNT>({job.batch}, row >> ROW_SHIFT, column, columns);
+      values = grid.template read<COUNT>(run);
+    }
+  }
+
+  __device__ float at(int span, float otherwise) const {
+    if constexpr (present<T>) return convert<float>(values[span * COUNT / SPANS]);
+    return otherwise;
+  }
+};
+
+using TokenScales = GridRow<A_ROW_SHIFT, A_COLUMN_SHIFT, BlockScaleA, BlockScaleARuns>;
+using RowScales = GridRow<B_ROW_SHIFT, B_COLUMN_SHIFT, BlockScaleB, BlockScaleBRuns>;
+using RowZeros = GridRow<ZERO_ROW_SHIFT, ZERO_COLUMN_SHIFT, ZeroB, ZeroBRuns>;
+
+// A zero point is the nearest code, whose subtraction is exact, and a fraction. That is never
+// larger than any code's distance from the zero point, so rounding it costs what one rounding does.
+__device__ RowFactors row_factors(const float (&scales)[2], const float (&zeros)[2]) {
+  float whole[2], fraction[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    constexpr float least = -CODE_OF_ZERO, most = least + (1 << bits_of<Weight>) - 1;
+    const float nearest = HAS_FRACTION ? fminf(fmaxf(rintf(zeros[i]), least), most) : zeros[i];
+    whole[i] = (least - nearest) * CODE_UNIT;
+    fraction[i] = (nearest - zeros[i]) * CODE_UNIT * (SCALES_WEIGHTS ? scales[i] : 1);
+  }
+  RowFactors factors{};
+  if constexpr (SCALES_WEIGHTS) factors.words[0] = pair_of<Half>(scales[0], scales[1]);
+  if constexpr (ZERO_WORD == 2) memcpy(factors.words, scales, sizeof scales);
+  if constexpr (HAS_ZERO) factors.words[ZERO_WORD] = pair_of<Half>(whole[0], whole[1]);
+  if constexpr (HAS_FRACTION) factors.words[ZERO_WORD + 1] = pair_of<Half>(fraction[0], fraction[1]);
+  return factors;
+}
+
+// By one warp. All reads come before the first use, so that it waits for memory once.
+__device__ void load_factors(const Arguments& in, const Job& job, uint32 step, Factors& factors) {
+  constexpr int PAIRS = FACTOR_WORDS ? ROWS / 64 : 0;
+  constexpr int OWN_TOKENS = present<BlockScaleA> ? (TOKENS + 31) / 32 : 0;
+  const uint32 lane = threadIdx.x % 32;
+  RowScales scales[2 * PAIRS + 1];
+  RowZeros zeros[2 * PAIRS + 1];
+  TokenScales tokens[OWN_TOKENS + 1];
+#pragma unroll
+  for (int i = 0; i < 2 * PAIRS; ++i) {
+    const int in_stage = i / 2 * 64 + lane / 8 * 16 + i % 2 * 8 + lane % 8;
+    const uint32 row = min(job.weight_row(in, in_stage), uint32(in.n) - 1);
+    scales[i].read(in.block_scale_b, job, row, step, in.k);
+    zeros[i].read(in.zero_b, job, row, step, in.k);
+  }
+#pragma unroll
+  for (int i = 0; i < OWN_TOKENS; ++i) {
+    const uint32 token = min(job.token + 32 * i + lane, uint32(in.m) - 1);
+    tokens[i].read(in.block_scale_a, job, token, step, in.k);
+  }
+  const float host_zero = in.host_zero.re;
+#pragma unroll
+  for (int i = 0; i < PAIRS * SPANS; ++i) {
+    const int r = i / SPANS * 2, span = i % SPANS;
+    factors.rows[span][16 * r + lane] =
+        row_factors({scales[r].at(span, 1), scales[r + 1].at(span, 1)},
+                    {zeros[r].at(span, host_zero), zeros[r + 1].at(span, host_zero)});
+  }
+#pragma unroll
+  for (int i = 0; i < OWN_TOKENS * SPANS; ++i) {
+    const int token = i / SPANS * 32 + lane, span = i % SPANS;
+    if (token < TOKENS) factors.tokens[span][token] = tokens[i / SPANS].at(span, 1);
+  }
+}
+
+// Adds the sums of one span, times its scales.
+__device__ void add_scaled(Sums<Sum>& sums, Sums<Product>& own, const Factors& factors, int span,
+                           int group) {
+#pragma unroll
+  for (int t = 0; t < TILES; ++t) {
+    const RowFactors rows = ZERO_WORD ? factors.rows[span][row_pair(group, t)] : RowFactors{};
+#pragma unroll
+    for (int i = 0; i < TOKENS / 2; ++i) {
+      pin(own[t][i]);
+      float product = own[t][i];
+      if constexpr (ZERO_WORD) product *= __uint_as_float(rows.words[i / 2 % 2]);
+      if constexpr (present<BlockScaleA>) {
+        const auto* pairs = reinterpret_cast<const float2*>(factors.tokens[span]);
+        const float2 scales = pairs[i / 4 * 4 + threadIdx.x % 4];
+        product *= i % 2 ? scales.y : scales.x;
+      }
+      sums[t][i] += product;
+    }
+  }
+}

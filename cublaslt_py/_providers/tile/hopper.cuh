@@ -1,0 +1,143 @@
+// Hopper's instructions, by name. An address of 32 bits is one in shared memory.
+#pragma once
+
+#include "memory.cuh"
+
+__device__ inline uint32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// The same place in another block of the cluster.
+__device__ inline uint32 in_block(uint32 address, uint32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// A phase ends when everyone has arrived and all the expected bytes have landed.
+struct Barrier {
+  uint64 state;
+
+  __device__ void start(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes));
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  __device__ void arrive_in(uint32 rank) {
+    const uint32 address = in_block(shared_address(this), rank);
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  __device__ void wait(uint32 parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        " @!done bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Shows new barriers to the copy engine and to the rest of the cluster.
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void sync_threads(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Of the cluster's threads that have not exited. Only an ORDERED one hands over what was written.
+template <bool ORDERED>
+__device__ void sync_cluster() {
+  if constexpr (ORDERED) asm volatile("barrier.cluster.arrive;" ::: "memory");
+  if constexpr (!ORDERED) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// Where a box starts in its tensor map.
+struct Box {
+  uint32 byte, row, batch;
+};
+
+// Into the first BLOCKS blocks of the cluster. What lies outside the map arrives as zeros.
+template <int BLOCKS = 1>
+__device__ void copy_box(void* to, const TensorMap& map, Box box, Barrier& barrier) {
+#define COPY "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS                                                                   \
+  "r"(shared_address(to)), "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.batch), \
+      "r"(shared_address(&barrier)), "h"(uint16((1 << BLOCKS) - 1))
+  if constexpr (BLOCKS == 1) {
+    asm volatile(COPY " [%0], [%1, {%2, %3, %4}], [%5];" ::OPERANDS : "memory");
+  } else {
+    asm volatile(COPY ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::OPERANDS
+                 : "memory");
+  }
+#undef COPY
+#undef OPERANDS
+}
+
+__device__ inline void prefetch_box(const TensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(box.byte), "r"(box.row), "r"(box.batch));
+}
+
+__device__ inline void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// True in one lane. The compiler knows that, and keeps the lane's operands in uniform registers.
+__device__ inline bool is_elected() {
+  uint32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <int COUNT>
+__device__ void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+__device__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// An operand of wgmma in shared memory: swizzled rows of 128 bytes, 1024 bytes for each eight.
+struct Descriptor {
+  uint32 sixteenths;  // of its address
+
+  __device__ explicit Descriptor(const void* start)
+      : sixteenths(shared_address(start) % (1 << 18) / 16) {}
+
+  __device__ uint64 at(int bytes) const { return 1ULL << 62 | 64ULL << 32 | (sixteenths + bytes / 16); }
+};
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;"); }
+
+// Ends a group of wgmmas, and waits until only so many groups are still RUNNING.
+template <int RUNNING>
+__device__ void end_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING));
+}
+
+// The compiler does not know that a wgmma writes late, so this keeps reads after the wait.
+__device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)); }
+__device__ inline void pin(int& sum) { asm volatile("" : "+r"(sum)); }
+
+template <int N>
+__device__ void read_cluster(uint32 address, uint32 (&words)[N]) {
+  if constexpr (N == 1) {
+    asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(words[0]) : "r"(address));
+  } else {
+    asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address));
+  }
+}

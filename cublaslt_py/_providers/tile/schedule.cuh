@@ -1,0 +1,65 @@
+// The scheduler, which deals tiles to blocks, and the loaders of a tile's rows and weights.
+#pragma once
+
+#include "layout.cuh"
+
+// A tile of out, and the steps of K that this block takes for it.
+struct Job {
+  uint32 batch, token, column, first_step, steps;
+
+  // Of a row in the stage. Past the end of out it is some other row, whose result is dropped.
+  __device__ uint32 weight_row(const Arguments& in, int row) const {
+    const int group = row / GROUP_ROWS, half = row % GROUP_ROWS / GROUP_COLUMNS;
+    return column + group * GROUP_COLUMNS + row % GROUP_COLUMNS + half * uint32(in.formula.width);
+  }
+};
+
+// The blocks of a cluster take one item: parts of its K, or neighbouring weights for its tokens.
+// Items go down a band of tokens first, so that those that run at once share most of their reads.
+struct Schedule {
+  uint32 size, rank, item;
+
+  __device__ explicit Schedule(const Arguments& in)
+      : size(SPLITS ? in.split : SHARE), rank(blockIdx.x % size), item(blockIdx.x / size) {}
+
+  __device__ bool advance(const Arguments& in) {
+    return PERSISTENT && (item += gridDim.x / SHARE) < uint32(in.items);
+  }
+
+  __device__ Job job(const Arguments& in) const {
+    const uint32 down = in.token_tiles, across = in.row_tiles, band = in.band;
+    const uint32 batch = BATCHED ? item / (down * across) : 0, place = item - batch * down * across;
+    const uint32 top = PERSISTENT ? place / (band * across) * band : 0;
+    const uint32 height = PERSISTENT ? min(band, down - top) : down, within = place - top * across;
+    const uint32 row_tile = within / height * SHARE + rank % SHARE;
+    const uint32 steps = (uint32(in.k) + STEP - 1) / STEP;
+    const uint32 first = SPLITS ? steps * rank / size : 0;
+    const uint32 end = SPLITS ? steps * (rank + 1) / size : steps;
+    return {batch, (top + within % height) * TOKENS, row_tile * (ROWS / HALVES), first, end - first};
+  }
+};
+
+// Blocks that SHARE tokens each fetch some of them for all.
+__device__ void load_rows(const Arguments& in, const Job& job, uint32 step, uint32 rank,
+                          Stage& stage, Barrier& full) {
+  const uint32 first = rank % SHARE * (TOKENS / SHARE), batch = in.x_batches > 1 ? job.batch : 0;
+#pragma unroll
+  for (int i = 0; i < X_BOXES; ++i) {
+    const Box box{(step * X_BOXES + i) * 128, job.token + first, batch};
+    copy_box<SHARE>(stage.x[i][first], in.x, box, full);
+  }
+}
+
+constexpr int BOX_ROWS = GATED ? GROUP_COLUMNS : ROWS;
+
+__device__ Box weight_box(const Arguments& in, const Job& job, uint32 step, int row) {
+  return {step * ROW_BYTES, job.weight_row(in, row), in.weight_batches > 1 ? job.batch : 0};
+}
+
+__device__ void load_weights(const Arguments& in, const Job& job, uint32 step, Stage& stage,
+                             Barrier& full) {
+#pragma unroll
+  for (int row = 0; row < ROWS; row += BOX_ROWS) {
+    copy_box(stage.weights[row], in.weights, weight_box(in, job, step, row), full);
+  }
+}

@@ -1,0 +1,173 @@
+// x (M, K) times weights (N, K) on Hopper, as a pipeline: a producer warpgroup fills a ring of
+// stages through the copy engine, and GROUPS of consumers multiply them with wgmma. The weights are
+// wgmma's operand of 64 rows, which may come from registers, so few tokens waste nothing.
+//
+// Given, besides the formula's names:
+//   X, Weight            the operands; a narrower Weight is decoded to Half
+//   wgmma(), Product     the instruction for them, and the type in which it sums
+//   BlockScaleA, BlockScaleB, ZeroB   or Absent, with their blocks' sides as 2^..._SHIFT
+//   HOST_ZERO, WHOLE_ZERO   whether the zero point is a number, and whether a Half holds it
+//   SPAN                 the part of K over which no scale or zero point changes
+//   SCALES_SUMS, Sum     whether each span's sums are scaled, not the weights; their total's type
+//   TOKENS, GROUPS, TILES   a block's tile: TOKENS of x by GROUPS x TILES x 64 weight rows
+//   STEP, STAGES, CHUNK  the part of K in a stage, their number, and the part decoded at once
+//   SPLITS, SHARE        whether a cluster splits K, or how many blocks share their tokens
+//   PERSISTENT, STAGED   whether a block takes many tiles; if so, it writes so many tokens at once
+//   BATCHED, WIDTH       whether there are batches; the columns of out that a thread writes at once
+//   BLOCKS, REGISTERS, PRODUCER_REGISTERS, SHARED_BYTES   how a multiprocessor is divided
+#include "epilogue.cuh"
+#include "factors.cuh"
+
+// Waiting for scales takes as long as waiting for weights, so warps take turns.
+constexpr int PRODUCERS = !HAS_FACTORS ? 1 : STAGES < 4 ? STAGES : 4;
+
+// Keeps memory busy while the kernel before this one ends. The L2 is coherent, so this reads
+// nothing early: what that kernel writes later replaces what is fetched here.
+__device__ void prefetch(const Arguments& in, const Job& job, int warp) {
+  if (warp == 0 && is_elected()) {
+    prefetch_map(in.x);
+    for (uint32 i = 0; i < min(job.steps, uint32(in.prefetch_steps)); ++i) {
+#pragma unroll
+      for (int row = 0; row < ROWS; row += BOX_ROWS) {
+        prefetch_box(in.weights, weight_box(in, job, job.first_step + i, row));
+      }
+    }
+  }
+  if (threadIdx.x >= ROWS) return;
+  const uint32 row = min(job.weight_row(in, threadIdx.x), uint32(in.n) - 1);
+  const uint32 k = min(job.first_step * STEP, uint32(in.k) - 1);
+  in.block_scale_b.prefetch({job.batch}, row >> B_ROW_SHIFT, k >> B_COLUMN_SHIFT);
+  in.zero_b.prefetch({job.batch}, row >> ZERO_ROW_SHIFT, k >> ZERO_COLUMN_SHIFT);
+  in.formula.scale_b.prefetch({job.batch}, 0, row);
+  in.formula.bias.prefetch({}, 0, row);
+}
+
+__device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared& shared, int warp) {
+  Turn turn;
+  uint32 whose = 0;
+  while (true) {
+    for (uint32 step = job.first_step; step < job.first_step + job.steps; ++step) {
+      if (whose == warp) {
+        Barrier& full = shared.full[turn.stage];
+        shared.empty[turn.stage].wait(turn.parity ^ 1);
+        if (is_elected()) {
+          full.expect(sizeof(Stage));
+          load_weights(in, job, step, shared.stages[turn.stage], full);
+          load_rows(in, job, step, schedule.rank, shared.stages[turn.stage], full);
+          if (!HAS_FACTORS) full.arrive();
+        }
+        if constexpr (HAS_FACTORS) {
+          load_factors(in, job, step, shared.factors[turn.stage]);
+          full.arrive();
+        }
+      }
+      turn.advance();
+      if (++whose == PRODUCERS) whose = 0;
+    }
+    if (!schedule.advance(in)) return;
+    job = schedule.job(in);
+  }
+}
+
+__device__ void release(Barrier& empty) {
+  const uint32 lane = threadIdx.x % 32;
+  if (SHARE == 1 && lane == 0) empty.arrive();
+  if (SHARE > 1 && lane < SHARE) empty.arrive_in(lane);
+}
+
+// Multiplies one stage. While a chunk's wgmmas run, the next is decoded; the last is left running.
+template <class Products, class Hook>
+__device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
+                                         Products& products, Sums<Sum>& sums, uint32& flag, Hook after_first) {
+  const Descriptor x(stage.x);
+  Chunk<> chunk, next;
+  next.load(stage, factors, group, 0);
+#pragma unroll
+  for (int start = 0; start < STEP; start += CHUNK) {
+    chunk = next;
+    if (start + CHUNK < STEP) next.load(stage, factors, group, start + CHUNK);
+    Chunk<>::Operand weights[CHUNK / DEPTH][TILES];
+#pragma unroll
+    for (int i = 0; i < CHUNK / DEPTH * TILES; ++i) {
+      weights[i / TILES][i % TILES] = chunk.operand(i % TILES, i / TILES * DEPTH, flag);
+    }
+#pragma unroll
+    for (int k = start; k < start + CHUNK; k += DEPTH) {
+      const bool afresh = SCALES_SUMS && k % SPAN == 0;
+      const int byte = k * sizeof(X);
+      if (k == start || afresh) begin_products();
+#pragma unroll
+      for (int t = 0; t < TILES; ++t) {
+        const uint64 tokens = x.at(byte / 128 * sizeof stage.x[0] + byte % 128);
+        wgmma(products[t], weights[(k - start) / DEPTH][t], tokens, !afresh);
+      }
+      if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
+        end_products<0>();
+        add_scaled(sums, products, factors, k / SPAN, group);
+      } else if (k + DEPTH == start + CHUNK) {
+        end_products<1>();
+      }
+    }
+    if (start == 0) after_first();
+  }
+}
+
+template <class A, class B>
+__device__ auto& first_if_scaling_sums(A& a, B& b) {
+  if constexpr (SCALES_SUMS) {
+    return a;
+  } else {
+    return b;
+  }
+}
+
+__device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared& shared, int group) {
+  Turn turn;
+  while (true) {
+    Sums<Sum> sums = {};
+    Sums<Product> span_sums = {};
+    uint32 previous = 0, flag = 0;
+#pragma unroll 1
+    for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
+      shared.full[turn.stage].wait(turn.parity);
+      multiply(shared.stages[turn.stage], shared.factors[turn.stage], group,
+               first_if_scaling_sums(span_sums, sums), sums, flag, [&] {
+                 if (!SCALES_SUMS && step > 0) release(shared.empty[previous]);
+               });
+      if (SCALES_SUMS) __syncwarp(), release(shared.empty[turn.stage]);
+    }
+    end_products<0>();
+#pragma unroll
+    for (int i = 0; i < TILES * TOKENS / 2; ++i) pin(sums[i % TILES][i / TILES]);
+    if (EXPERIMENT % 4 == 2 && flag == 0x07f007f0) sums[0][0] = 0;
+    if (PERSISTENT && !SCALES_SUMS) release(shared.empty[previous]);
+    if (EXPERIMENT / 4 != 2 || in.m == 7) write_tile(in, schedule, job, shared, sums, group);
+    if (!schedule.advance(in)) break;
+    job = schedule.job(in);
+  }
+  if (SPLITS || SHARE > 1) sync_cluster<false>();  // the others may still use this block's memory
+}
+
+extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
+    tile(const __grid_constant__ Arguments in) {
+  extern __shared__ __align__(1024) uint8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // which shows that it is uniform
+  const Schedule schedule(in);
+  const Job job = schedule.job(in);
+  if (warp == 4 * GROUPS && threadIdx.x % 32 < STAGES) {
+    shared.full[threadIdx.x % 32].start(HAS_FACTORS ? 32 : 1);
+    shared.empty[threadIdx.x % 32].start(4 * GROUPS * SHARE);
+    publish_barriers();
+  }
+  prefetch(in, job, warp);
+  SHARE > 1 ? sync_cluster<true>() : __syncthreads();
+  wait_for_predecessor();
+  if (warp >= 4 * GROUPS) {
+    give_registers<PRODUCER_REGISTERS>();
+    if (warp % 4 < PRODUCERS) produce(in, schedule, job, shared, warp % 4);
+  } else {
+    take_registers<REGISTERS>();
+    consume(in, schedule, job, shared, warp / 4);
+  }
+}
