@@ -19,6 +19,17 @@ Slots = Mapping[str, int]  # each one's place among a call's addresses and numbe
 RunsOf = Callable[[Strided], str]  # an enumerator of Runs, in types.cuh
 
 
+def runs_of(array: Strided, width: int, aligned_starts: bool = True) -> str:
+    """For runs of `width` columns, which start at its multiples if `aligned_starts`."""
+    step = array.strides[-1]
+    if step != 1:
+        return "unknown" if step else "repeated"
+    run_bytes, odd_bits = divmod(width * array.dtype.bits, 8)
+    whole = aligned_starts and not odd_bits and array.columns % width == 0
+    wide = whole and array.row_alignment >= min(run_bytes, VECTOR_BYTES)
+    return "whole_and_aligned" if wide else "consecutive"
+
+
 @functools.cache
 def _matrix_names(member: str, rank: int) -> tuple[str, str, dict[str, int]]:
     """The member `formula.scale_a` gives the names ScaleA and ScaleARuns, and its words, all 0."""

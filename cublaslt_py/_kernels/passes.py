@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .._model.steps import Finish, Pack, Quantize, Step
 from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div
-from .launch import Launch
+from .launch import Launch, runs_of
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256
@@ -26,17 +26,6 @@ def launch_for(step: Step) -> Launch:
 
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
-
-
-def _runs(array: Strided, width: int, aligned_starts: bool = True) -> str:
-    """For runs of `width` columns, which start at its multiples if `aligned_starts`."""
-    step = array.strides[-1]
-    if step != 1:
-        return "unknown" if step else "repeated"
-    run_bytes, odd_bits = divmod(width * array.dtype.bits, 8)
-    whole = aligned_starts and not odd_bits and array.columns % width == 0
-    wide = whole and array.row_alignment >= min(run_bytes, VECTOR_BYTES)
-    return "whole_and_aligned" if wide else "consecutive"
 
 
 def _start(step: Step, array: Strided) -> Launch:
@@ -67,7 +56,7 @@ def _pack(step: Pack) -> Launch:
     launch = _start(step, out)
     launch.words |= {"source_rows": source.rows, "source_columns": source.columns}
     # Runs along M are left unknown, or another M could need another kernel.
-    runs = None if flipped or step.columns_are_m else partial(_runs, width=width)
+    runs = None if flipped or step.columns_are_m else partial(runs_of, width=width)
     launch.add_matrix("source", source, None if transposed else runs)
     launch.add_scale("scale", "", scale)
     launch.add_matrix("out", out, runs)
@@ -89,8 +78,8 @@ def _finish(step: Finish) -> Launch:
     )
     width = min(VECTOR_BYTES // out.dtype.itemsize, 8)
     launch = _start(step, out)
-    aligned = _runs(out, width) == "whole_and_aligned"
-    runs = partial(_runs, width=width, aligned_starts=aligned)
+    aligned = runs_of(out, width) == "whole_and_aligned"
+    runs = partial(runs_of, width=width, aligned_starts=aligned)
     launch.add_matrix("product", product, runs)
     launch.words["constant"] = int(constant)
     launch.add_formula(step.terms, out, runs)
@@ -112,10 +101,10 @@ def _quantize(step: Quantize) -> Launch:
     launch = _start(step, step.scale)
     launch.words |= {"rows": source.rows, "columns": source.columns, "block_rows": rows}
     launch.words |= {"block_columns": columns, "largest": int(step.largest or 0)}
-    runs_of = partial(_runs, width=width)
-    launch.add_matrix("source", source, runs_of)
+    runs_in = partial(runs_of, width=width)
+    launch.add_matrix("source", source, runs_in)
     launch.add_matrix("scale", step.scale)
-    launch.add_matrix("out", step.out, runs_of)
+    launch.add_matrix("out", step.out, runs_in)
     launch.parameters |= {"WIDTH": width, "HELD": _HELD_RUNS}
     runs = ceil_div(columns, width)
     runs_each = _HELD_RUNS if source.size > _SMALL_ARRAY else _HELD_RUNS // 2

@@ -1,5 +1,5 @@
 """The ways to compute a product. The first that can and should run it is the default."""
 
-from . import cublaslt, decode
+from . import cublaslt, decode, tile
 
-PROVIDERS = (decode.PROVIDER, cublaslt.PROVIDER, cublaslt.CAUTIOUS_PROVIDER)
+PROVIDERS = (decode.PROVIDER, tile.PROVIDER, cublaslt.PROVIDER, cublaslt.CAUTIOUS_PROVIDER)

@@ -1,0 +1,60 @@
+"""The tile kernel, for any number of rows on Hopper: when it can take a problem, and should."""
+
+from ..._model.card import Card
+from ..._model.dtypes import FP8, HALVES, INT8, INT32
+from ..._model.problem import Problem
+from ..._model.steps import Recipe
+from ..._model.strided import VECTOR_BYTES, Strided
+from ..provider import Provider
+from .form import Tile, is_coarse
+from .table import TileTable
+
+_LONGEST_INT8_SUM = 2**31 // 128**2 - 1
+_MOST_VALUES = 1 << 30  # along an axis; the kernel counts bytes and tiles in 32 bits
+
+
+def _can_run(problem: Problem, card: Card) -> bool:
+    a, b, out, zero = problem.a, problem.b, problem.out.dtype, problem.zero_b
+    grids = filter(None, (*problem.block_scales, zero and zero.array))
+    if a.dtype in HALVES:
+        multiplies = b.dtype is a.dtype or b.dtype.bits <= 8
+    elif a.dtype is INT8:
+        multiplies = b.dtype is INT8 and not zero and problem.k <= _LONGEST_INT8_SUM
+    else:
+        multiplies = a.dtype in FP8 and b.dtype in FP8
+    return (
+        card.is_hopper
+        and multiplies
+        and out.bits <= 32
+        and out is not INT32
+        and len(a.batch) <= 1
+        and max(problem.m, problem.n, problem.k, problem.out.size // 512) < _MOST_VALUES
+        and _is_readable(b)
+        and all(grid.block[1] * a.dtype.bits >= 256 for grid in grids)  # one wgmma's K
+        and (not zero or zero.subtracts_exactly(b.dtype, a.dtype) or is_coarse(a.dtype, out))
+    )
+
+
+def _is_faster(problem: Problem, card: Card) -> bool:
+    return problem.a.dtype.bits != problem.b.dtype.bits
+
+
+def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
+    a = problem.a
+    if not _is_readable(a):
+        reason = f"the copy engine needs {a.slot}'s rows dense and aligned to 16 bytes"
+        a = recipe.packed(reason, a, a.dtype, a.shape[-2:])
+    reason = "the whole formula, on weights as they are stored"
+    operands, (scale_a, scale_b) = (a, problem.b, problem.out), problem.block_scales
+    recipe.steps.append(Tile(reason, *operands, problem.terms, scale_a, scale_b, problem.zero_b))
+
+
+def _is_readable(matrix: Strided) -> bool:
+    """By the copy engine, which takes no negative stride and repeats no row."""
+    *_, row_step, column_step = matrix.strides
+    dense = column_step == 1 and (row_step > 0 or matrix.rows == 1)
+    return dense and min(matrix.strides) >= 0 and matrix.row_alignment >= VECTOR_BYTES
+
+
+_NEEDS = "Hopper, types of up to 16 bits, at most one batch axis, and aligned weights stored (N, K)"
+PROVIDER = Provider("tile", _add_steps, TileTable, _can_run, _is_faster, _NEEDS)

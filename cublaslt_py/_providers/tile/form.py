@@ -1,0 +1,73 @@
+"""The tile kernel's step, and what its types and scales mean for the kernel."""
+
+from typing import NamedTuple
+
+from ..._model.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FP8, INT8, DType
+from ..._model.problem import GATES
+from ..._model.scales import WHOLE, is_exact_in_16_bits
+from ..._model.steps import ProviderStep
+
+_PTX_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2", INT8: "s8"}
+_FP8_SPAN = 128  # tensor cores keep about 14 bits of an FP8 sum, so longer ones go on in float32
+
+
+class Tile(ProviderStep):
+    """The whole formula in one launch. Its two scales are the block ones."""
+
+
+def is_coarse(half: DType, out: DType) -> bool:
+    """Whether weights may be rounded to `half`: the result is no finer. float16 could overflow."""
+    return half is BFLOAT16 and (out is BFLOAT16 or out.bits == 8)
+
+
+class Form(NamedTuple):
+    x: DType
+    weights: DType
+    span: int  # the part of K over which no scale or zero point changes
+    scales_sums: bool  # each span's, in float32, rather than the weights
+    scales_tokens: bool
+    row_words: int  # what two weight rows' scales and zero points take for a span
+    whole_zero: bool
+    gated: bool
+
+    @staticmethod
+    def of(step: ProviderStep, precision: str) -> "Form":
+        x, weights, scale, zero = step.a.dtype, step.b.dtype, step.scale_b, step.zero_b
+        grids = filter(None, (step.scale_a, scale, zero and zero.array))
+        promotes = x in FP8 and precision != "fast"
+        span = min([_FP8_SPAN if promotes else WHOLE, *(grid.block[1] for grid in grids)])
+        scales_weights = weights.bits < x.bits and (
+            is_coarse(x, step.out.dtype) or is_exact_in_16_bits(step.b, scale, x, zero)
+        )
+        scales_sums = bool(promotes or step.scale_a or (scale and not scales_weights))
+        whole_zero = bool(zero and zero.subtracts_exactly(weights, x))
+        words = (1 + scales_sums if scale else 0) + (2 - whole_zero if zero else 0)
+        gated = step.terms.epilogue in GATES
+        scaling = span, scales_sums, bool(step.scale_a), 4 if words == 3 else words, whole_zero
+        return Form(x, weights, *scaling, gated)
+
+    @property
+    def decodes(self) -> bool:
+        return self.weights.bits < self.x.bits
+
+    def wgmma(self, tokens: int) -> str:
+        """C++ for the instruction, which must name each of its registers."""
+        count, x = tokens // 2, _PTX_NAMES[self.x]
+        weights = x if self.decodes else _PTX_NAMES[self.weights]
+        total, kind, options = ("s32", "r", "") if self.x is INT8 else ("f32", "f", ", 1, 1")
+        if self.x.bits == 16:
+            options += ", 0" if self.decodes else ", 0, 0"  # not transposed
+        inputs = [f'"r"(a.pairs[{i}])' for i in range(4)] if self.decodes else ['"l"(a)']
+        sums = ", ".join(f"%{i}" for i in range(count))
+        a = ", ".join(f"%{count + 2 + i}" for i in range(len(inputs)))
+        text = (
+            f"{{ .reg .pred p; setp.ne.b32 p, %{count + 1}, 0; wgmma.mma_async.sync.aligned."
+            f"m64n{tokens}k{256 // self.x.bits}.{total}.{weights}.{x} {{{sums}}}, "
+            f"{f'{{{a}}}' if self.decodes else a}, %{count}, p{options}; }}"
+        )
+        outputs = ", ".join(f'"+{kind}"(sums[{i}])' for i in range(count))
+        return (
+            "template <class A>\n"
+            f"__device__ void wgmma(Product (&sums)[{count}], const A& a, uint64 x, int adds) {{\n"
+            f'  asm volatile("{text}" : {outputs} : "l"(x), "r"(adds), {", ".join(inputs)});\n}}'
+        )

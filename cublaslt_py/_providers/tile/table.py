@@ -1,0 +1,93 @@
+"""The tile kernel's algorithms for one step, and its launch."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from ..._kernels.launch import Launch, runs_of
+from ..._model.algo import Algo
+from ..._model.card import Card
+from ..._model.dtypes import INT8
+from ..._model.problem import Problem
+from ..._model.strided import Strided, ceil_div
+from .form import Form, Tile
+from .settings import Settings
+
+_SOURCE = Path(__file__).with_name("tile.cu")
+_BAND_TOKENS = 2048  # whose tiles run side by side
+CHOSEN: dict[int, Settings] = {}
+
+
+class TileTable:
+    def __init__(self, step: Tile, problem: Problem, card: Card) -> None:
+        self.step, self.card, self.form = step, card, Form.of(step, problem.precision)
+
+    def suggestions(self) -> Iterator[Algo]:
+        yield Algo("tile")
+
+    def algorithms(self, deadline: float | None) -> list[Algo]:
+        return []
+
+    def cycles(self, algo: Algo) -> None:
+        return None
+
+    def launch(self, algo: Algo) -> tuple[Algo, Launch]:
+        settings = CHOSEN.get(algo.id) or Settings(64, 2, 1, 128)
+        step, form = self.step, self.form
+        launch = Launch(_SOURCE, architecture="a", prelude=form.wgmma(settings.tokens))
+        launch.parameters |= settings.parameters(form)
+        launch.block = (128 * (settings.groups + 1), 1, 1)
+        launch.cluster = settings.split * settings.share
+        launch.shared_bytes = settings.memory(form)[1]
+        self._add_operands(launch, settings)
+        self._add_schedule(launch, settings)
+        self._add_formula(launch, settings)
+        product = "int32" if form.x is INT8 else "float32"
+        launch.parameters |= {
+            "X": form.x.kernel_name,
+            "Weight": form.weights.kernel_name,
+            "Half": form.x.kernel_name if form.decodes else "bfloat16",
+            "Product": product,
+            "Sum": "float32" if form.scales_sums else product,
+            "SCALES_SUMS": form.scales_sums,
+            "WHOLE_ZERO": form.whole_zero,
+            "BATCHED": bool(step.a.batch),
+        }
+        return algo, launch
+
+    def _add_operands(self, launch: Launch, settings: Settings) -> None:
+        x, weights = (y if y.batch else y.with_axis(-3) for y in (self.step.a, self.step.b))
+        launch.add_tensor_map("x", x, (settings.tokens // settings.share, 1024 // x.dtype.bits), 128)
+        box = 32 * settings.tiles if self.form.gated else settings.rows, settings.step
+        launch.add_tensor_map("weights", weights, box, settings.step * weights.dtype.bits // 8)
+        launch.words |= {"m": x.rows, "n": weights.rows, "k": x.columns}
+        for name, operand in (("x_batches", x), ("weight_batches", weights)):
+            launch.words[name] = operand.shape[0] if operand.strides[0] else 1
+
+    def _add_schedule(self, launch: Launch, settings: Settings) -> None:
+        x, weights = self.step.a, self.step.b
+        down = ceil_div(x.rows, settings.tokens)
+        across = ceil_div(weights.rows, settings.rows * settings.share)
+        items = down * across * (x.batch[0] if x.batch else 1)
+        launch.words |= {"token_tiles": down, "row_tiles": across}
+        launch.words |= {"band": min(_BAND_TOKENS // settings.tokens, down), "items": items}
+        launch.words["split"] = settings.split
+        launch.words["prefetch_steps"] = settings.prefetch * 8 // weights.dtype.bits // settings.step
+        at_once = self.card.multiprocessors * settings.blocks // settings.share
+        launch.grid = ((min(items, at_once) if settings.persistent else items) * launch.cluster, 1, 1)
+
+    def _add_formula(self, launch: Launch, settings: Settings) -> None:
+        step, zeros = self.step, self.step.zero_b and self.step.zero_b.array
+
+        def in_a_stage(block: int, values: Strided) -> str:
+            count = settings.step // block
+            return runs_of(values, count) if count > 1 else "unknown"
+
+        launch.add_scale("block_scale_a", "A_", step.scale_a)
+        runs = step.scale_b and partial(in_a_stage, step.scale_b.block[1])
+        launch.add_scale("block_scale_b", "B_", step.scale_b, runs)
+        launch.add_zero(step.zero_b, zeros and partial(in_a_stage, zeros.block[1]))
+        width = 4 if runs_of(step.out, 4) == "whole_and_aligned" else 1
+        launch.add_formula(step.terms, step.out, partial(runs_of, width=width))
+        launch.compute_for(None, step.out.dtype)
+        launch.parameters["WIDTH"] = width
