@@ -131,6 +131,12 @@ __device__ void end_products() {
 __device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)); }
 __device__ inline void pin(int& sum) { asm volatile("" : "+r"(sum)); }
 
+template <class T, int N>
+__device__ void pin(T (&sums)[N]) {
+#pragma unroll
+  for (T& sum : sums) pin(sum);
+}
+
 template <int N>
 __device__ void read_cluster(uint32 address, uint32 (&words)[N]) {
   if constexpr (N == 1) {

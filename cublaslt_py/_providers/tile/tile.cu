@@ -127,6 +127,8 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
     Sums<Sum> sums = {};
     Sums<Product> span_sums = {};
     uint32 previous = 0, flag = 0;
+    if (!SCALES_SUMS) pin(sums);
+    __builtin_assume(job.steps > 0);
 #pragma unroll 1
     for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
       shared.full[turn.stage].wait(turn.parity);
@@ -137,8 +139,7 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
       if (SCALES_SUMS) __syncwarp(), release(shared.empty[turn.stage]);
     }
     end_products<0>();
-#pragma unroll
-    for (int i = 0; i < TILES * TOKENS / 2; ++i) pin(sums[i % TILES][i / TILES]);
+    pin(sums);
     if (EXPERIMENT % 4 == 2 && flag == 0x07f007f0) sums[0][0] = 0;
     if (PERSISTENT && !SCALES_SUMS) release(shared.empty[previous]);
     if (EXPERIMENT / 4 != 2 || in.m == 7) write_tile(in, schedule, job, shared, sums, group);
