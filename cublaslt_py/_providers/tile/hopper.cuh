@@ -120,10 +120,11 @@ struct Descriptor {
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;"); }
 
-// Ends a group of wgmmas, and waits until only so many groups are still RUNNING.
+__device__ inline void end_products() { asm volatile("wgmma.commit_group.sync.aligned;"); }
+
+// Until only so many groups of wgmmas are still RUNNING.
 template <int RUNNING>
-__device__ void end_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;");
+__device__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING));
 }
 

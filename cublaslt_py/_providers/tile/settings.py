@@ -46,7 +46,11 @@ class Settings(NamedTuple):
     def chunk(self, form: Form) -> int:
         if not form.decodes:
             return self.step
-        return self.chunk_ or (64 if self.tiles == 1 and self.step >= 128 else 32)
+        roomy = self.spare_registers(form) >= 100 * self.tiles
+        return self.chunk_ or (64 if roomy and self.step >= 128 else 32)
+
+    def spare_registers(self, form: Form) -> int:
+        return self.registers - self.tiles * self.tokens // 2 * (1 + form.scales_sums)
 
     def memory(self, form: Form) -> tuple[int, int]:
         """As many stages as fit, or 0, and the shared bytes that they come to. See layout.cuh."""

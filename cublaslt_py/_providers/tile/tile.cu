@@ -102,10 +102,12 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
         wgmma(products[t], weights[(k - start) / DEPTH][t], tokens, !afresh);
       }
       if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
-        end_products<0>();
+        end_products();
+        wait_for_products<0>();
         add_scaled(sums, products, factors, k / SPAN, group);
       } else if (k + DEPTH == start + CHUNK) {
-        end_products<1>();
+        end_products();
+        wait_for_products<1>();
       }
     }
     if (start == 0) after_first();
@@ -138,7 +140,7 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
                });
       if (SCALES_SUMS) __syncwarp(), release(shared.empty[turn.stage]);
     }
-    end_products<0>();
+    wait_for_products<0>();
     pin(sums);
     if (EXPERIMENT % 4 == 2 && flag == 0x07f007f0) sums[0][0] = 0;
     if (PERSISTENT && !SCALES_SUMS) release(shared.empty[previous]);
