@@ -54,7 +54,7 @@ __device__ Pair code_pair(const uint32 (&words)[4], int i) {
 }
 
 template <class W = Weight>
-__device__ Pair weight_pair(const uint32 (&words)[4], int i, const RowFactors& factors, int lower, uint32& flag) {
+__device__ Pair weight_pair(const uint32 (&words)[4], int i, const RowFactors& factors, int lower) {
   const auto factor = [&](int word) { return for_row(factors.words[word], lower); };
   Pair pair;
   if constexpr (IS_CODED) {
@@ -62,15 +62,8 @@ __device__ Pair weight_pair(const uint32 (&words)[4], int i, const RowFactors& f
     const Pair lift = pair_of<Half>(LIFT, is_integer<W> && bits_of<W> == 4 ? LIFT / 16 : LIFT);
     pair = multiply_add<Half>(code_pair(words, i), lift,
                               HAS_ZERO ? factor(ZERO_WORD) : pair_of<Half>(plain_zero, plain_zero));
-  } else if constexpr (EXPERIMENT % 4 == 1) {
-    pair = dequantized_pair<Half, W>(words[i], 0);
-  } else if constexpr (EXPERIMENT % 4 >= 2) {
-    pair = pick_bytes(words[2 * i], words[2 * i + 1], 0x9180 + 0x2222 * (threadIdx.x % 4)) * 16 & 0x87f087f0;
-    if (EXPERIMENT % 4 == 2) asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(flag) : "r"(pair));
-    pair = multiply_add<Half>(pair, 0x7b807b80);
   } else {
-    const uint32 bytes = pick_bytes(words[2 * i], words[2 * i + 1], 0x10 + 0x22 * (threadIdx.x % 4));
-    pair = dequantized_pair<Half, W>(bytes, 0);
+    pair = dequantized_pair<Half, W>(words[i], 0);
   }
   if constexpr (HAS_FRACTION) {
     const Pair scale = SCALES_WEIGHTS ? factor(0) : pair_of<Half>(1, 1);
@@ -105,12 +98,13 @@ struct Chunk {
       for (int i = 0; i < 2 * LOADS; ++i) {
         const uint32 swizzled = start ^ (k / PER_LOAD + i / 2) * 16;
         const uint8* from = stage.weights[64 * t + i % 2 * 8] + swizzled;
-        if constexpr (is_float8<Weight> && EXPERIMENT % 4 == 1) {
-          words[t][i % 2][i / 2][0] = reinterpret_cast<const uint16*>(from)[lane % 4];
-          words[t][i % 2][i / 2][1] = reinterpret_cast<const uint16*>(from)[lane % 4 + 4];
-        } else {
-        const uint4 loaded = *reinterpret_cast<const uint4*>(from);
-        memcpy(words[t][i % 2][i / 2], &loaded, sizeof loaded);
+        uint32(&to)[4] = words[t][i % 2][i / 2];
+        if constexpr (IS_CODED) {
+          const uint4 loaded = *reinterpret_cast<const uint4*>(from);
+          memcpy(to, &loaded, sizeof loaded);
+        } else {  // FP8 is converted from two adjacent bytes, so these loads do the picking
+          to[0] = reinterpret_cast<const uint16*>(from)[lane % 4];
+          to[1] = reinterpret_cast<const uint16*>(from)[lane % 4 + 4];
         }
       }
 #pragma unroll
@@ -120,13 +114,13 @@ struct Chunk {
     }
   }
 
-  __device__ Operand operand(int tile, int k, uint32& flag) const {
+  __device__ Operand operand(int tile, int k) const {
     Operand decoded;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int at = k + i / 2 * 8;
-      decoded.pairs[i] = EXPERIMENT / 4 == 1 ? words[tile][i % 2][at / PER_LOAD][at % PER_LOAD / 8] & 0x3f7f3f7f : weight_pair(words[tile][i % 2][at / PER_LOAD], at % PER_LOAD / 8,
-                                     factors[tile][k / SPAN], i % 2, flag);
+      decoded.pairs[i] = weight_pair(words[tile][i % 2][at / PER_LOAD], at % PER_LOAD / 8,
+                                     factors[tile][k / SPAN], i % 2);
       asm volatile("" : "+r"(decoded.pairs[i]));  // or it may be put off until among the wgmmas
     }
     return decoded;
@@ -144,7 +138,7 @@ struct Chunk<false> {
     start = stage.weights[group * GROUP_ROWS] + k * sizeof(X);
   }
 
-  __device__ Operand operand(int tile, int k, uint32&) const {
+  __device__ Operand operand(int tile, int k) const {
     return Descriptor(start).at(tile * 64 * ROW_BYTES + k * sizeof(X));
   }
 };

@@ -6,7 +6,8 @@
 #include "schedule.cuh"
 
 constexpr int ACROSS = GROUP_COLUMNS / WIDTH, LINES = 128 / ACROSS;  // threads, by columns and tokens
-constexpr int PASSES = (STAGED_TOKENS + LINES - 1) / LINES;
+constexpr int GAP = LINES * SPLIT;  // between a thread's tokens; the blocks of a split take turns
+constexpr int PASSES = (STAGED_TOKENS + GAP - 1) / GAP;
 constexpr int MOST_AT_ONCE = (WIDTH == 1 ? 8 : 4) / HALVES;
 constexpr int AT_ONCE = PASSES < MOST_AT_ONCE ? PASSES : MOST_AT_ONCE;  // so that waits overlap
 
@@ -24,32 +25,18 @@ __device__ void stage_sums(Staging& staging, const Sums<Sum>& sums, int first) {
   }
 }
 
-// A thread's runs in AT_ONCE rows of the staging, `gap` apart.
-struct Staged {
-  Packed<Sum, WIDTH> runs[AT_ONCE][HALVES];
-
-  __device__ void read(const Staging& staging, int token, int gap, int tokens, uint32 rank) {
+// The total of a run's parts: this block's own, and then those of the ranks after it.
+__device__ Packed<Sum, WIDTH> staged_total(const Sum* own, uint32 rank) {
+  Packed<Sum, WIDTH> total;
+  total.load(own);
 #pragma unroll
-    for (int i = 0; i < AT_ONCE * HALVES; ++i) {
-      const int own = token + i / HALVES * gap;
-      const Sum* from = &staging[own][i % HALVES * GROUP_COLUMNS + threadIdx.x % ACROSS * WIDTH];
-      Packed<Sum, WIDTH>& run = runs[i / HALVES][i % HALVES];
-      run = {};
-      if (own >= tokens) continue;
-      if constexpr (SPLITS) read_cluster(in_block(shared_address(from), rank), run.words);
-      if constexpr (!SPLITS) run.load(from);
-    }
+  for (int other = 1; other < SPLIT; ++other) {
+    Packed<Sum, WIDTH> part;
+    read_cluster(in_block(shared_address(own), (rank + other) % SPLIT), part.words);
+    total = converted<Sum, WIDTH>([&](int i) { return total[i] + part[i]; });
   }
-
-  __device__ void add(const Staged& other) {
-#pragma unroll
-    for (int i = 0; i < AT_ONCE * HALVES * WIDTH; ++i) {
-      const int r = i / WIDTH / HALVES, half = i / WIDTH % HALVES;
-      const Sum total = runs[r][half][i % WIDTH] + other.runs[r][half][i % WIDTH];
-      memcpy(&runs[r][half].words[i % WIDTH], &total, sizeof total);
-    }
-  }
-};
+  return total;
+}
 
 struct Writer {
   const Formula& formula;
@@ -63,30 +50,28 @@ struct Writer {
     for (int half = 0; half < HALVES; ++half) terms[half] = formula.terms<WIDTH>(run, half);
   }
 
-  // The blocks of a split take turns with the tokens.
-  __device__ void write(const Staging& staging, int first, int tokens, uint32 rank, uint32 split) {
+  __device__ void write(const Staging& staging, int first, int tokens, uint32 rank) {
     if (run.first >= run.last) return;
-    const int gap = LINES * split;
+    const int column = threadIdx.x % ACROSS * WIDTH, line = threadIdx.x % 128 / ACROSS;
 #pragma unroll 1
-    for (int token = threadIdx.x % 128 / ACROSS * split + rank; token < tokens; token += AT_ONCE * gap) {
+    for (int start = line * SPLIT + rank; start < tokens; start += AT_ONCE * GAP) {
       Run runs[AT_ONCE];
       Packed<ScaleA, WIDTH> row_scales[AT_ONCE];
+      Packed<Sum, WIDTH> totals[AT_ONCE][HALVES];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
+        const int token = start + i * GAP < tokens ? start + i * GAP : start;
         runs[i] = run;
-        runs[i].row += first + token + i * gap;
-        if (token + i * gap < tokens) row_scales[i] = read_term<WIDTH>(formula.scale_a, runs[i]);
-      }
-      Staged total, part;
-      total.read(staging, token, gap, tokens, 0);
-#pragma unroll 1
-      for (uint32 other = 1; other < split; ++other) {
-        part.read(staging, token, gap, tokens, other);
-        total.add(part);
+        runs[i].row += first + token;
+        row_scales[i] = read_term<WIDTH>(formula.scale_a, runs[i]);
+#pragma unroll
+        for (int half = 0; half < HALVES; ++half) {
+          totals[i][half] = staged_total(&staging[token][half * GROUP_COLUMNS + column], rank);
+        }
       }
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
-        if (token + i * gap < tokens) write_run(runs[i], total.runs[i], row_scales[i]);
+        if (start + i * GAP < tokens) write_run(runs[i], totals[i], row_scales[i]);
       }
     }
   }
@@ -115,11 +100,12 @@ __device__ void write_tile(const Arguments& in, const Schedule& schedule, const 
 #pragma unroll 1
   for (int first = 0; first < tokens; first += STAGED_TOKENS) {
     // Whoever last read this memory is done: the warpgroup, or all that read the stages.
-    PERSISTENT ? sync_threads(2 + group, 128) : sync_threads(1, 128 * GROUPS);
+    PERSISTENT ? sync_threads(GROUP_BARRIER + group, 128) : sync_threads(CONSUMERS_BARRIER, 128 * GROUPS);
     stage_sums(staging, sums, first);
-    SPLITS ? sync_cluster<true>() : sync_threads(2 + group, 128);
+    if (SPLIT > 1) publish_shared();
+    SPLIT > 1 ? sync_cluster() : sync_threads(GROUP_BARRIER + group, 128);
     const int count = min(tokens - first, STAGED_TOKENS);
-    writer.write(staging, first, count, SPLITS ? schedule.rank : 0, SPLITS ? schedule.size : 1);
+    writer.write(staging, first, count, schedule.rank % SPLIT);
     if (!PERSISTENT) break;
   }
 }

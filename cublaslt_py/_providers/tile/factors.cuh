@@ -84,23 +84,37 @@ __device__ void load_factors(const Arguments& in, const Job& job, uint32 step, F
   }
 }
 
-// Adds the sums of one span, times its scales.
-__device__ void add_scaled(Sums<Sum>& sums, Sums<Product>& own, const Factors& factors, int span,
-                           int group) {
+// What a thread's sums over one span are multiplied by. It is read while they are being made.
+struct SpanScales {
+  // Where one block covers a warpgroup's rows, its scale joins those of the tokens.
+  static constexpr bool JOINED = present<BlockScaleA> && ZERO_WORD && !GATED && B_ROW_SHIFT >= 7;
+  static_assert(GROUP_ROWS <= 128);
+
+  float rows[TILES][2], tokens[TOKENS / 4];
+
+  __device__ SpanScales(const Factors& factors, int span, int group) {
 #pragma unroll
-  for (int t = 0; t < TILES; ++t) {
-    const RowFactors rows = ZERO_WORD ? factors.rows[span][row_pair(group, t)] : RowFactors{};
+    for (int t = 0; ZERO_WORD && t < TILES; ++t) {
+      const RowFactors own = factors.rows[span][row_pair(group, t)];
+      memcpy(rows[t], &own, sizeof(own) < 8 ? 4 : 8);
+    }
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i) {
-      pin(own[t][i]);
+    for (int i = 0; present<BlockScaleA> && i < TOKENS / 4; ++i) {
+      const float2 pair = reinterpret_cast<const float2*>(factors.tokens[span])[i / 2 * 4 + threadIdx.x % 4];
+      tokens[i] = (i % 2 ? pair.y : pair.x) * (JOINED ? rows[0][0] : 1);
+    }
+    if (present<BlockScaleA>) pin(tokens);
+  }
+
+  __device__ void add(Sums<Sum>& sums, Sums<Product>& own) const {
+    pin(own);
+#pragma unroll
+    for (int j = 0; j < TILES * TOKENS / 2; ++j) {
+      const int t = j % TILES, i = j / TILES;
       float product = own[t][i];
-      if constexpr (ZERO_WORD) product *= __uint_as_float(rows.words[i / 2 % 2]);
-      if constexpr (present<BlockScaleA>) {
-        const auto* pairs = reinterpret_cast<const float2*>(factors.tokens[span]);
-        const float2 scales = pairs[i / 4 * 4 + threadIdx.x % 4];
-        product *= i % 2 ? scales.y : scales.x;
-      }
+      if (ZERO_WORD && !JOINED) product *= rows[t][i / 2 % 2];
+      if (present<BlockScaleA>) product *= tokens[i / 4 * 2 + i % 2];
       sums[t][i] += product;
     }
   }
-}
+};

@@ -52,12 +52,19 @@ __device__ inline void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Of the cluster's threads that have not exited. Only an ORDERED one hands over what was written.
-template <bool ORDERED>
-__device__ void sync_cluster() {
-  if constexpr (ORDERED) asm volatile("barrier.cluster.arrive;" ::: "memory");
-  if constexpr (!ORDERED) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+// As sync_threads, for those that need not wait.
+__device__ inline void signal_threads(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Of the cluster's threads that have not exited. It hands over only what was published.
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Unlike a full release, this does not wait for writes to global memory.
+__device__ inline void publish_shared() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 }
 
 // Where a box starts in its tensor map.

@@ -11,7 +11,9 @@ constexpr int GROUP_ROWS = 64 * TILES, ROWS = GROUPS * GROUP_ROWS;
 constexpr int HALVES = GATED ? 2 : 1;               // a warpgroup takes the same rows of both
 constexpr int GROUP_COLUMNS = GROUP_ROWS / HALVES;  // of out
 constexpr int X_BOXES = STEP * sizeof(X) / 128, ROW_BYTES = STEP * bits_of<Weight> / 8;
-constexpr int SPANS = STEP / SPAN;
+constexpr int SPANS = STEP / SPAN, CLUSTER = SPLIT * SHARE;
+// For sync_threads: one for all consumers, then two kinds with one for each warpgroup.
+constexpr int CONSUMERS_BARRIER = 1, GROUP_BARRIER = 2, RELAY_BARRIER = 2 + GROUPS;
 
 constexpr bool HAS_ZERO = present<ZeroB> || HOST_ZERO;
 constexpr bool HAS_FRACTION = HAS_ZERO && !WHOLE_ZERO;
@@ -25,13 +27,13 @@ constexpr bool HAS_FACTORS = FACTOR_WORDS > 0 || present<BlockScaleA>;
 static_assert(X_BOXES >= 1 && (ROW_BYTES == 128 || (DECODES && ROW_BYTES < 128)));
 static_assert(STEP % SPAN == 0 && SPAN % DEPTH == 0, "no wgmma crosses a block of scales");
 static_assert(SCALES_SUMS || (!present<BlockScaleA> && (DECODES || !present<BlockScaleB>)));
-static_assert(!SPLITS || (SHARE == 1 && !PERSISTENT), "a cluster has one job");
+static_assert(SPLIT == 1 || (SHARE == 1 && !PERSISTENT), "a cluster has one job");
 
 struct Arguments {
   TensorMap x, weights;
   int64 m, n, k;
   int64 x_batches, weight_batches;  // 1 where all batches share it
-  int64 token_tiles, row_tiles, band, items, split, prefetch_steps;
+  int64 token_tiles, row_tiles, band, items, prefetch_steps;
   Matrix<BlockScaleA, BlockScaleARuns> block_scale_a;
   Matrix<BlockScaleB, BlockScaleBRuns> block_scale_b;
   Matrix<ZeroB, ZeroBRuns> zero_b;

@@ -17,10 +17,7 @@ struct Job {
 // The blocks of a cluster take one item: parts of its K, or neighbouring weights for its tokens.
 // Items go down a band of tokens first, so that those that run at once share most of their reads.
 struct Schedule {
-  uint32 size, rank, item;
-
-  __device__ explicit Schedule(const Arguments& in)
-      : size(SPLITS ? in.split : SHARE), rank(blockIdx.x % size), item(blockIdx.x / size) {}
+  uint32 rank = blockIdx.x % CLUSTER, item = blockIdx.x / CLUSTER;
 
   __device__ bool advance(const Arguments& in) {
     return PERSISTENT && (item += gridDim.x / SHARE) < uint32(in.items);
@@ -33,8 +30,7 @@ struct Schedule {
     const uint32 height = PERSISTENT ? min(band, down - top) : down, within = place - top * across;
     const uint32 row_tile = within / height * SHARE + rank % SHARE;
     const uint32 steps = (uint32(in.k) + STEP - 1) / STEP;
-    const uint32 first = SPLITS ? steps * rank / size : 0;
-    const uint32 end = SPLITS ? steps * (rank + 1) / size : steps;
+    const uint32 part = rank % SPLIT, first = steps * part / SPLIT, end = steps * (part + 1) / SPLIT;
     return {batch, (top + within % height) * TOKENS, row_tile * (ROWS / HALVES), first, end - first};
   }
 };

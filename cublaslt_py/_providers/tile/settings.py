@@ -76,7 +76,7 @@ class Settings(NamedTuple):
             "STAGES": stages,
             "CHUNK": self.chunk(form),
             "SPAN": min(form.span, self.step),
-            "SPLITS": self.split > 1,
+            "SPLIT": self.split,
             "SHARE": self.share,
             "PERSISTENT": self.persistent,
             "STAGED": self.staged,

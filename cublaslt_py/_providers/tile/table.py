@@ -71,7 +71,6 @@ class TileTable:
         items = down * across * (x.batch[0] if x.batch else 1)
         launch.words |= {"token_tiles": down, "row_tiles": across}
         launch.words |= {"band": min(_BAND_TOKENS // settings.tokens, down), "items": items}
-        launch.words["split"] = settings.split
         launch.words["prefetch_steps"] = settings.prefetch * 8 // weights.dtype.bits // settings.step
         at_once = self.card.multiprocessors * settings.blocks // settings.share
         launch.grid = ((min(items, at_once) if settings.persistent else items) * launch.cluster, 1, 1)

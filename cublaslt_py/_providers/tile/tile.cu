@@ -11,7 +11,7 @@
 //   SCALES_SUMS, Sum     whether each span's sums are scaled, not the weights; their total's type
 //   TOKENS, GROUPS, TILES   a block's tile: TOKENS of x by GROUPS x TILES x 64 weight rows
 //   STEP, STAGES, CHUNK  the part of K in a stage, their number, and the part decoded at once
-//   SPLITS, SHARE        whether a cluster splits K, or how many blocks share their tokens
+//   SPLIT, SHARE         how many blocks of a cluster split K, or else share their tokens
 //   PERSISTENT, STAGED   whether a block takes many tiles; if so, it writes so many tokens at once
 //   BATCHED, WIDTH       whether there are batches; the columns of out that a thread writes at once
 //   BLOCKS, REGISTERS, PRODUCER_REGISTERS, SHARED_BYTES   how a multiprocessor is divided
@@ -71,14 +71,30 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
 
 __device__ void release(Barrier& empty) {
   const uint32 lane = threadIdx.x % 32;
+  __syncwarp();
   if (SHARE == 1 && lane == 0) empty.arrive();
   if (SHARE > 1 && lane < SHARE) empty.arrive_in(lane);
 }
 
-// Multiplies one stage. While a chunk's wgmmas run, the next is decoded; the last is left running.
-template <class Products, class Hook>
+// Warpgroups that stop to scale their sums take the tensor cores in turn. Left alone they would
+// share them evenly, finish together, and leave them idle together.
+struct Relay {
+  static constexpr bool NEEDED = SCALES_SUMS && GROUPS > 1 && TOKENS * TILES >= 64 && !(EXPERIMENT & 1);
+
+  __device__ static void take(int group) {
+    if (NEEDED) sync_threads(RELAY_BARRIER + group, 256);
+  }
+
+  __device__ static void pass(int group) {
+    if (NEEDED) signal_threads(RELAY_BARRIER + (group + 1) % GROUPS, 256);
+  }
+};
+
+// Multiplies one stage. While a chunk's wgmmas run, the next is decoded. Unless their sums are to
+// be scaled, the last are left running, and it is the stage before that is `done` with.
+template <class Products, class Done>
 __device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
-                                         Products& products, Sums<Sum>& sums, uint32& flag, Hook after_first) {
+                                         Products& products, Sums<Sum>& sums, Done done) {
   const Descriptor x(stage.x);
   Chunk<> chunk, next;
   next.load(stage, factors, group, 0);
@@ -89,12 +105,13 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
     Chunk<>::Operand weights[CHUNK / DEPTH][TILES];
 #pragma unroll
     for (int i = 0; i < CHUNK / DEPTH * TILES; ++i) {
-      weights[i / TILES][i % TILES] = chunk.operand(i % TILES, i / TILES * DEPTH, flag);
+      weights[i / TILES][i % TILES] = chunk.operand(i % TILES, i / TILES * DEPTH);
     }
 #pragma unroll
     for (int k = start; k < start + CHUNK; k += DEPTH) {
       const bool afresh = SCALES_SUMS && k % SPAN == 0;
       const int byte = k * sizeof(X);
+      if (afresh) Relay::take(group);
       if (k == start || afresh) begin_products();
 #pragma unroll
       for (int t = 0; t < TILES; ++t) {
@@ -103,14 +120,17 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
       }
       if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
         end_products();
+        Relay::pass(group);
+        const SpanScales scales(factors, k / SPAN, group);
         wait_for_products<0>();
-        add_scaled(sums, products, factors, k / SPAN, group);
+        if (k + DEPTH == STEP) done();
+        scales.add(sums, products);
       } else if (k + DEPTH == start + CHUNK) {
         end_products();
         wait_for_products<1>();
+        if (!SCALES_SUMS && start == 0) done();
       }
     }
-    if (start == 0) after_first();
   }
 }
 
@@ -125,30 +145,31 @@ __device__ auto& first_if_scaling_sums(A& a, B& b) {
 
 __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared& shared, int group) {
   Turn turn;
+  if (group == GROUPS - 1) Relay::pass(group);
   while (true) {
     Sums<Sum> sums = {};
     Sums<Product> span_sums = {};
-    uint32 previous = 0, flag = 0;
+    uint32 previous = 0;
     if (!SCALES_SUMS) pin(sums);
     __builtin_assume(job.steps > 0);
 #pragma unroll 1
     for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
       shared.full[turn.stage].wait(turn.parity);
       multiply(shared.stages[turn.stage], shared.factors[turn.stage], group,
-               first_if_scaling_sums(span_sums, sums), sums, flag, [&] {
-                 if (!SCALES_SUMS && step > 0) release(shared.empty[previous]);
+               first_if_scaling_sums(span_sums, sums), sums, [&] {
+                 if (SCALES_SUMS || step > 0) release(shared.empty[SCALES_SUMS ? turn.stage : previous]);
                });
-      if (SCALES_SUMS) __syncwarp(), release(shared.empty[turn.stage]);
     }
     wait_for_products<0>();
     pin(sums);
-    if (EXPERIMENT % 4 == 2 && flag == 0x07f007f0) sums[0][0] = 0;
     if (PERSISTENT && !SCALES_SUMS) release(shared.empty[previous]);
-    if (EXPERIMENT / 4 != 2 || in.m == 7) write_tile(in, schedule, job, shared, sums, group);
+    write_tile(in, schedule, job, shared, sums, group);
+    __syncwarp();
     if (!schedule.advance(in)) break;
     job = schedule.job(in);
   }
-  if (SPLITS || SHARE > 1) sync_cluster<false>();  // the others may still use this block's memory
+  if (group == 0) Relay::take(group);
+  if (CLUSTER > 1) sync_cluster();  // the others may still use this block's memory
 }
 
 extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
@@ -156,7 +177,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
   extern __shared__ __align__(1024) uint8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // which shows that it is uniform
-  const Schedule schedule(in);
+  const Schedule schedule;
   const Job job = schedule.job(in);
   if (warp == 4 * GROUPS && threadIdx.x % 32 < STAGES) {
     shared.full[threadIdx.x % 32].start(HAS_FACTORS ? 32 : 1);
@@ -164,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
     publish_barriers();
   }
   prefetch(in, job, warp);
-  SHARE > 1 ? sync_cluster<true>() : __syncthreads();
+  SHARE > 1 ? sync_cluster() : __syncthreads();
   wait_for_predecessor();
   if (warp >= 4 * GROUPS) {
     give_registers<PRODUCER_REGISTERS>();
