@@ -49,6 +49,39 @@ __device__ Pair biased_fp4_pair(uint32 word, int i) {
   return nibbles * ((1 << 6 | 1 << 12) >> shift) & 0x81c081c0;
 }
 
+template <class Half>
+constexpr float integer_bias = same<Half, float16> ? 0x1p9f : 0x1p6f;
+
+// The addend with which biased_integer_pair subtracts a zero point.
+template <class Half, class T>
+__device__ Pair zero_addend(float zero) {
+  constexpr float least = same<T, int8> ? -128 : same<T, int4_t> ? -8 : 0;
+  const float addend = fmaf(zero, -1 / integer_bias<Half>, least / integer_bias<Half>);
+  return pair_of<Half>(addend, addend);
+}
+
+// Pair i of the integers in one word, less a zero point, over integer_bias. It is exact where Half
+// holds the differences. With 4 bits, pair i is values i and i + 4.
+// A code anywhere in a Half's low byte counts its smallest subnormals, so one multiply-add converts
+// it and subtracts. A magic exponent would leave bfloat16 only seven bits, and need more shifts.
+template <class Half, class T>
+__device__ Pair biased_integer_pair(uint32 word, int i, Pair addend) {
+  constexpr bool to_float16 = same<Half, float16>;
+  constexpr Pair top_power = to_float16 ? 0x78007800 : 0x7f007f00;
+  constexpr Pair over_16 = to_float16 ? 0x68006800 : 0x7d007d00;
+  // Flipping its sign bit counts a code from the least one.
+  constexpr uint32 signs = same<T, int8> ? 0x80808080 : same<T, int4_t> ? 0x88888888 : 0;
+  if constexpr (bits_of<T> == 8) {
+    const uint32 bytes = __byte_perm(word ^ signs, 0, i == 0 ? 0x4140 : 0x4342);
+    return multiply_add<Half>(bytes, top_power, addend);
+  }
+  uint32 nibbles;  // (a ^ b) & c, of which the compiler would make two instructions
+  asm("lop3.b32 %0, %1, %2, %3, 0x28;"
+      : "=r"(nibbles)
+      : "r"(word >> 8 * (i / 2)), "r"(signs), "r"(0x000f000f << 4 * (i % 2)));
+  return multiply_add<Half>(nibbles, i % 2 == 0 ? top_power : over_16, addend);
+}
+
 // Pair i of the values of type T in one word, exactly. FP4's pair i is values i and i + 4.
 template <class Half, class T>
 __device__ Pair dequantized_pair(uint32 word, int i) {

@@ -3,13 +3,13 @@
 import math
 
 from ..._model.card import Card
-from ..._model.dtypes import E4M3, FP4, FP8, HALVES, INT8
+from ..._model.dtypes import BFLOAT16, E5M2, FP8, HALVES
 from ..._model.problem import Problem
-from ..._model.scales import Scale, is_exact_in_16_bits
+from ..._model.scales import Scale, Zero, is_exact_in_16_bits
 from ..._model.steps import Recipe
 from ..._model.strided import VECTOR_BYTES, Strided
 from ..provider import Provider
-from .table import Decode, DecodeTable
+from .table import Decode, DecodeTable, half_for
 
 MAX_ROWS = 128
 
@@ -24,13 +24,12 @@ def _can_run(problem: Problem, card: Card) -> bool:
         and not a.batch
         and problem.m <= MAX_ROWS
         and a.dtype in (*HALVES, *FP8)
-        and (b.dtype is INT8 or not b.dtype.is_integer)
-        and problem.zero_b is None
         and problem.k % values_per_load == 0
         and _has_aligned_rows(a)
         and _has_aligned_rows(b)
         and (scale_a is None or scale_a.block[1] >= 128)
         and (scale_b is None or scale_b.block[1] >= 128 or _takes_small_blocks(problem, scale_b))
+        and (problem.zero_b is None or _takes_zero(problem, problem.zero_b, values_per_load))
     )
 
 
@@ -58,15 +57,25 @@ def _has_aligned_rows(matrix: Strided) -> bool:
 
 
 def _takes_small_blocks(problem: Problem, scale: Scale) -> bool:
-    """The kernel multiplies these into the weights in 16 bits, and reads FP4's in pairs."""
-    values = scale.values
+    """The kernel multiplies these into the weights in 16 bits. Two for one load come as a pair."""
+    values, weights = scale.values, problem.b.dtype
     lies_in_pairs = values.strides[-1] == 1 and values.row_alignment >= 2 * values.dtype.itemsize
-    if problem.b.dtype is FP4 and scale.block[1] == 16 and not lies_in_pairs:
+    if weights.bits == 4 and scale.block[1] == 16 and not lies_in_pairs:
         return False
     precise_enough = problem.out.dtype.bits <= 16 or is_exact_in_16_bits(problem.b, scale)
     # It may split them in two parts, where e5m2's infinities would become NaN.
-    return problem.b.dtype in (INT8, E4M3, FP4) and scale.block[1] >= 16 and precise_enough
+    return weights.bits <= 8 and weights is not E5M2 and scale.block[1] >= 16 and precise_enough
 
 
-_NEEDS = "few rows, no batch_invariant, and aligned weights stored (N, K)"
+def _takes_zero(problem: Problem, zero: Zero, values_per_load: int) -> bool:
+    """The kernel reads one for each load of weights, and subtracts it in 16 bits."""
+    if zero.array and (zero.array.block[1] < values_per_load or zero.array.values.dtype.bits < 8):
+        return False
+    codes, half = problem.b.dtype, half_for(problem.a, problem.b, problem.scale_b)
+    # An integer that bfloat16 rounds is so far from any 4-bit code that nothing cancels.
+    rounds_as_the_result = zero.whole and codes.bits == 4 and half is problem.out.dtype is BFLOAT16
+    return rounds_as_the_result or zero.subtracts_exactly(codes, half)
+
+
+_NEEDS = "few rows, no batch_invariant, whole zero points, and aligned weights stored (N, K)"
 PROVIDER = Provider("decode", _add_steps, DecodeTable, _can_run, _is_faster, _NEEDS)

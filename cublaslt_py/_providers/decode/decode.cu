@@ -1,6 +1,7 @@
 // x (M, K) times weights (N, K) for small M, where the time goes into reading the weights.
 // Given: X and Weight, and the Half that both are dequantized to; BlockScaleA and BlockScaleB, or
 // Absent, whose blocks have sides 2^A_ROW_SHIFT, A_COLUMN_SHIFT, B_ROW_SHIFT and B_COLUMN_SHIFT;
+// a zero point, which is a ZeroB, likewise by ZERO_ROW_SHIFT and ZERO_COLUMN_SHIFT, or a HOST_ZERO;
 // and the settings TILES, TOKEN_TILES, WARPS and STAGES.
 //
 // A thread block takes TILES tiles of 16 weight rows and TOKEN_TILES tiles of 8 rows of x, which
@@ -17,25 +18,32 @@ constexpr int ROWS = 16 * TILES;
 constexpr int TOKENS = 8 * TOKEN_TILES;
 constexpr int LANE_ROWS = 2 * TILES;              // row r of a lane is 8 * r + lane / 4
 constexpr int COLUMNS = GATED ? ROWS / 2 : ROWS;  // of out; a gate's halves share the block
-constexpr bool IS_FP4 = same<Weight, float4_e2m1fn>;
 
-// Blocks of 128 scale a step's sums. Smaller ones lie within a step, and scale the weights.
+// Blocks from 128 scale a step's sums. Smaller ones lie within a step, and scale the weights.
 constexpr bool SCALES_WEIGHTS = present<BlockScaleB> && B_COLUMN_SHIFT < 7;
 constexpr bool SCALES_SUMS = present<BlockScaleA> || (present<BlockScaleB> && !SCALES_WEIGHTS);
-constexpr int LANE_SCALES = SCALES_WEIGHTS && LANE_VALUES >> B_COLUMN_SHIFT > 1 ? 2 : 1;
 // An e4m3 scale leaves room to carry most of FP4's exponent bias, which saves a multiplication.
-constexpr bool SCALE_HAS_BIAS = SCALES_WEIGHTS && IS_FP4 && same<BlockScaleB, float8_e4m3fn>;
-constexpr float BIAS_LEFT_OVER = SCALE_HAS_BIAS ? 128 : 1;
+constexpr bool SCALE_HAS_BIAS =
+    SCALES_WEIGHTS && same<Weight, float4_e2m1fn> && same<BlockScaleB, float8_e4m3fn>;
+constexpr float BIAS_LEFT_OVER = is_integer<Weight> ? integer_bias<Half> : SCALE_HAS_BIAS ? 128 : 1;
 // Where scaled weights could overflow float16, float16 x is split into two bfloat16 parts.
 constexpr bool SPLITS_X = same<X, float16> && same<Half, bfloat16>;
 // So are scaled weights, where one part would be coarser than the result.
 constexpr bool SCALES_EXACTLY = SCALE_HAS_BIAS || same<BlockScaleB, float8_e8m0fnu>;
 constexpr int WEIGHT_PARTS = SCALES_WEIGHTS && !SCALES_EXACTLY && same<Out, float16> ? 2 : 1;
+// Left to itself, ptxas puts these variants' loads off until others have arrived.
+constexpr bool LOADS_FIRST = is_integer<Weight> || (present<BlockScaleB> && !SCALES_WEIGHTS);
+// Where those loads fit in 32 registers, all else can too, and a multiprocessor holds 32 warps.
+constexpr int LOADED_WORDS = STAGES * (4 * LANE_ROWS + TOKEN_TILES * LANE_VALUES / 2);
+constexpr bool IS_LEAN = LOADS_FIRST && LOADED_WORDS <= 32 && TILES * TOKEN_TILES <= 2 && !SPLITS_X;
+constexpr int LEAST_BLOCKS = IS_LEAN ? 32 / WARPS : 0;
 
 static_assert(is_half<Half> && bits_of<Weight> <= bits_of<X> && bits_of<X> <= 16);
 static_assert(!present<BlockScaleA> || A_COLUMN_SHIFT >= 7, "a step lies within one block of x");
 static_assert(!SCALES_WEIGHTS || (B_COLUMN_SHIFT >= 4 && bits_of<Weight> <= 8),
-              "blocks of 16 or 32");
+              "blocks of 16, 32 or 64");
+static_assert(!present<ZeroB> || (LANE_VALUES - 1 >> ZERO_COLUMN_SHIFT == 0 && bits_of<ZeroB> >= 8),
+              "a load of weights has one zero point, with an address of its own");
 static_assert(WARPS * TOKENS * ROWS * 4 <= 48 << 10, "the warps' sums fit in shared memory");
 static_assert(ROWS <= 32 * WARPS, "each weight row has a thread to prefetch it");
 
@@ -44,6 +52,8 @@ struct Arguments {
   Matrix<uint8> x, weight;  // strides in bytes
   Matrix<BlockScaleA> block_scale_a;
   Matrix<BlockScaleB> block_scale_b;
+  Matrix<ZeroB> zero_b;
+  complex128 host_zero;
   Formula formula;
 };
 
@@ -87,29 +97,74 @@ __device__ void prefetch(const Arguments& in, const Corner& corner) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #endif
   prefetch_element(in.block_scale_b, row >> B_ROW_SHIFT, 0);
+  prefetch_element(in.zero_b, row >> ZERO_ROW_SHIFT, 0);
   prefetch_element(in.formula.scale_b, 0, row);
   prefetch_element(in.formula.bias, 0, row);
 }
 
 template <class T>
-__device__ float value_or_one(T scale) {
-  if constexpr (present<T>) return convert<float>(scale);
-  return 1;
+__device__ float value_or(T value, float if_absent) {
+  if constexpr (present<T>) return convert<float>(value);
+  return if_absent;
 }
+
+// Where the scales or the zero points of a lane's weight rows start.
+template <class T, int ROW_SHIFT, int COLUMN_SHIFT>
+struct Grid {
+  // Where a block covers a step, the four lanes that share rows each load for one row in four.
+  static constexpr bool SHARED = COLUMN_SHIFT >= 7;
+  static constexpr int HELD = SHARED ? (LANE_ROWS + 3) / 4 : LANE_ROWS;
+  static constexpr int PER_LOAD = present<T> && LANE_VALUES >> COLUMN_SHIFT > 1 ? 2 : 1;
+  using Held = Packed<T, PER_LOAD>[HELD];
+
+  const T* starts[HELD];
+
+  __device__ Grid(const Arguments& in, const Corner& corner, const Matrix<T>& matrix) {
+#pragma unroll
+    for (int h = 0; h < HELD; ++h) {
+      const int r = SHARED ? (4 * h + threadIdx.x % 4) % LANE_ROWS : h;
+      const uint32 row = corner.weight_row(in, 8 * r + threadIdx.x % 32 / 4);
+      starts[h] = matrix.data + (row >> ROW_SHIFT) * matrix.row_stride;
+    }
+  }
+
+  __device__ void load(Held& held, const Matrix<T>& matrix, uint32 k, int ahead) const {
+#pragma unroll
+    for (int h = 0; h < HELD; ++h) {
+      if constexpr (PER_LOAD == 2) {
+        held[h].load(starts[h] + (k >> COLUMN_SHIFT) + (ahead >> COLUMN_SHIFT));
+      } else if constexpr (present<T>) {
+        held[h].load(starts[h] + ((k + ahead) >> COLUMN_SHIFT) * matrix.column_stride);
+      }
+    }
+  }
+
+  // prepare(the value for lane row r). The whole warp must ask.
+  template <class Prepare>
+  __device__ static auto of_row(const Held& held, int r, Prepare prepare) {
+    if constexpr (SHARED) return __shfl_sync(~0U, prepare(held[r / 4][0]), r % 4, 4);
+    if constexpr (!SHARED) return prepare(held[r][0]);
+  }
+};
+using Scales = Grid<BlockScaleB, B_ROW_SHIFT, B_COLUMN_SHIFT>;
+using Zeros = Grid<ZeroB, ZERO_ROW_SHIFT, ZERO_COLUMN_SHIFT>;
 
 // Where a lane's rows start.
 struct Lane {
   const uint8* weights[LANE_ROWS];
-  const BlockScaleB* scales[LANE_ROWS];
+  Scales scales;
+  Zeros zeros;
   const uint8* x[TOKEN_TILES];
   uint32 first_token;  // of the block
 
-  __device__ Lane(const Arguments& in, const Corner& corner) : first_token(corner.token) {
+  __device__ Lane(const Arguments& in, const Corner& corner)
+      : scales(in, corner, in.block_scale_b),
+        zeros(in, corner, in.zero_b),
+        first_token(corner.token) {
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
       const uint32 row = corner.weight_row(in, 8 * r + threadIdx.x % 32 / 4);
       weights[r] = in.weight.data + row * in.weight.row_stride;
-      scales[r] = in.block_scale_b.data + (row >> B_ROW_SHIFT) * in.block_scale_b.row_stride;
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) {
@@ -126,37 +181,49 @@ struct Lane {
 // What a lane holds of one step.
 struct Stage {
   Packed<uint32, 4> weights[LANE_ROWS];
-  Packed<BlockScaleB, LANE_SCALES> scales[LANE_ROWS];
+  Scales::Held scales;
+  Zeros::Held zeros;
   Packed<X, LANE_VALUES> x[TOKEN_TILES];
 
   // The values from k + ahead on. A constant `ahead` becomes part of each load's instruction.
   __device__ void load(const Arguments& in, const Lane& lane, uint32 k, int ahead) {
+    if constexpr (!Scales::SHARED) lane.scales.load(scales, in.block_scale_b, k, ahead);
+    if constexpr (!Zeros::SHARED) lane.zeros.load(zeros, in.zero_b, k, ahead);
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
       uint32(&words)[4] = weights[r].words;
       asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                    : "l"(lane.weights[r] + k / LANE_VALUES * 16 + ahead / LANE_VALUES * 16));
-      if constexpr (LANE_SCALES == 2) {
-        scales[r].load(lane.scales[r] + (k >> B_COLUMN_SHIFT) + (ahead >> B_COLUMN_SHIFT));
-      } else if constexpr (present<BlockScaleB>) {
-        scales[r].load(lane.scales[r] +
-                       ((k + ahead) >> B_COLUMN_SHIFT) * in.block_scale_b.column_stride);
-      }
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) x[t].load(lane.x[t] + k * sizeof(X) + ahead * sizeof(X));
   }
 
+  // The other lanes need these even from one that is past the end of K.
+  __device__ void load_shared(const Arguments& in, const Lane& lane, uint32 step) {
+    if constexpr (Scales::SHARED) lane.scales.load(scales, in.block_scale_b, step, 0);
+    if constexpr (Zeros::SHARED) lane.zeros.load(zeros, in.zero_b, step, 0);
+  }
+
   __device__ void add_to(Sums& sums, const Arguments& in, const Lane& lane, uint32 step) const {
+    Pair addends[LANE_ROWS];
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      addends[r] = Zeros::of_row(zeros, r, [&](ZeroB zero) {
+        return zero_addend<Half, Weight>(value_or(zero, HOST_ZERO ? float(in.host_zero.re) : 0));
+      });
+    }
     Sums own = {};
 #pragma unroll
     for (int i = 0; i < LANE_VALUES / 2; i += 2) {
 #pragma unroll
       for (int j = 0; j < TILES * WEIGHT_PARTS; ++j) {
         const int r = j / WEIGHT_PARTS * 2, part = j % WEIGHT_PARTS;
-        const Pair tile[4] = {weight_pair(r, i, part), weight_pair(r + 1, i, part),
-                              weight_pair(r, i + 1, part), weight_pair(r + 1, i + 1, part)};
+        const auto pair = [&](int row, int index) {
+          return weight_pair(row, index, part, addends[row]);
+        };
+        const Pair tile[4] = {pair(r, i), pair(r + 1, i), pair(r, i + 1), pair(r + 1, i + 1)};
 #pragma unroll
         for (int t = 0; t < TOKEN_TILES; ++t) {
           multiply((SCALES_SUMS ? own : sums)[r / 2][t], tile, x_pair(t, i), x_pair(t, i + 1));
@@ -167,13 +234,22 @@ struct Stage {
   }
 
  private:
-  __device__ Pair weight_pair(int r, int i, int part) const {
+  __device__ Pair unscaled_pair(int r, int i, Pair addend) const {
     constexpr int per_word = 16 / bits_of<Weight>;
     const uint32 word = weights[r][i / per_word];
-    const Pair pair = SCALE_HAS_BIAS ? biased_fp4_pair<Half>(word, i % per_word)
-                                     : dequantized_pair<Half, Weight>(word, i % per_word);
+    if constexpr (is_integer<Weight>) {
+      return biased_integer_pair<Half, Weight>(word, i % per_word, addend);
+    } else if constexpr (SCALE_HAS_BIAS) {
+      return biased_fp4_pair<Half>(word, i % per_word);
+    } else {
+      return dequantized_pair<Half, Weight>(word, i % per_word);
+    }
+  }
+
+  __device__ Pair weight_pair(int r, int i, int part, Pair addend) const {
+    const Pair pair = unscaled_pair(r, i, addend);
     if constexpr (!SCALES_WEIGHTS) return pair;
-    float scale = value_or_one(scales[r][i * 2 * LANE_SCALES / LANE_VALUES]);
+    float scale = value_or(scales[r][i * 2 * Scales::PER_LOAD / LANE_VALUES], 1);
     if constexpr (SCALE_HAS_BIAS) scale *= fp4_bias<Half> / BIAS_LEFT_OVER;
     const Pair rounded_scale = pair_of<Half>(scale, scale);
     const Pair high = multiply_add<Half>(pair, rounded_scale);
@@ -187,7 +263,7 @@ struct Stage {
   __device__ Pair x_pair(int t, int i) const {
     const uint32* words = x[t].words;
     if constexpr (sizeof(X) == 1) return dequantized_pair<Half, X>(words[i / 2], i % 2);
-    if constexpr (!IS_FP4) return words[i];
+    if constexpr (bits_of<Weight> != 4) return words[i];
     const int first = i / 4 * 4 + i % 4 / 2;
     return __byte_perm(words[first], words[first + 2], i % 2 == 0 ? 0x5410 : 0x7632);
   }
@@ -205,23 +281,23 @@ struct Stage {
 
   __device__ void add_scaled(Sums& sums, const Sums& own, const Arguments& in, const Lane& lane,
                              uint32 step) const {
+    float step_scales[LANE_ROWS];
+#pragma unroll
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      step_scales[r] = Scales::of_row(scales, r, [](BlockScaleB x) { return value_or(x, 1); });
+    }
 #pragma unroll
     for (int i = 0; i < TOKEN_TILES * 4; ++i) {
       const int t = i / 4, e = i % 4;
       const uint32 token = lane.token(in, 8 * t + threadIdx.x % 4 * 2 + e % 2);
       const int64 index = in.block_scale_a.index({}, token >> A_ROW_SHIFT, step >> A_COLUMN_SHIFT);
-      const float scale_a = present<BlockScaleA> ? value_or_one(in.block_scale_a.data[index]) : 1;
+      const float scale_a = present<BlockScaleA> ? value_or(in.block_scale_a.data[index], 1) : 1;
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) {
-        const float scale_b = SCALES_WEIGHTS ? 1 : step_scale(2 * tile + e / 2);
+        const float scale_b = SCALES_WEIGHTS ? 1 : step_scales[2 * tile + e / 2];
         sums[tile][t][e] += own[tile][t][e] * scale_a * scale_b;
       }
     }
-  }
-
-  // A row's first lane always has it. The others may be past the end of K.
-  __device__ float step_scale(int r) const {
-    return __shfl_sync(~0U, value_or_one(scales[r][0]), 0, 4);
   }
 };
 
@@ -234,14 +310,16 @@ __device__ __forceinline__ void take_steps(Sums& sums, const Arguments& in, cons
 #pragma unroll
   for (int s = 0; s < STAGES; ++s) {
     if (WHOLE || k + s * STEP < end) stages[s].load(in, lane, k, s * STEP);
+    if (WHOLE || start + s * STEP < end) stages[s].load_shared(in, lane, start + s * STEP);
   }
+  if constexpr (LOADS_FIRST) __syncwarp();  // no load moves past this
 #pragma unroll
   for (int s = 0; s < STAGES; ++s) {
     if (WHOLE || start + s * STEP < end) stages[s].add_to(sums, in, lane, start + s * STEP);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) decode(const Arguments in) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, LEAST_BLOCKS) decode(const Arguments in) {
   const Corner corner(in);
   const Lane lane(in, corner);
   prefetch(in, corner);

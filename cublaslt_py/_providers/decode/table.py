@@ -10,11 +10,11 @@ from ..._errors import ArgumentError
 from ..._kernels.launch import Launch
 from ..._model.algo import Algo
 from ..._model.card import Card
-from ..._model.dtypes import BFLOAT16, FLOAT16
+from ..._model.dtypes import BFLOAT16, FLOAT16, DType
 from ..._model.problem import GATES, Problem
-from ..._model.scales import is_exact_in_16_bits
+from ..._model.scales import Scale, is_exact_in_16_bits
 from ..._model.steps import ProviderStep
-from ..._model.strided import ceil_div, round_up
+from ..._model.strided import Strided, ceil_div, round_up
 
 
 class Decode(ProviderStep):
@@ -73,6 +73,13 @@ _FASTEST: dict[tuple[int, int, int], _ByLoad] = {
 _MORE_ROWS: _ByLoad = {1: (1, 2, 16, 2), 2: (2, 2, 8, 2), 4: (1, 4, 8, 2), inf: (2, 4, 4, 2)}
 
 
+def half_for(x: Strided, weights: Strided, scale: Scale | None) -> DType:
+    """What both operands are dequantized to. Small blocks' scales could overflow float16."""
+    small_blocks = scale if scale and scale.block[1] < 128 else None
+    fits = x.dtype is not BFLOAT16 and is_exact_in_16_bits(weights, small_blocks, FLOAT16)
+    return FLOAT16 if fits else BFLOAT16
+
+
 class DecodeTable:
     def __init__(self, step: Decode, problem: Problem, card: Card) -> None:
         self.step, self.card = step, card
@@ -108,14 +115,11 @@ class DecodeTable:
             launch.add_matrix(member, array.reshaped(array.shape, in_bytes))
         launch.add_scale("block_scale_a", "A_", step.scale_a)
         launch.add_scale("block_scale_b", "B_", step.scale_b)
+        launch.add_zero(step.zero_b)
         launch.add_formula(step.terms, step.out)
         launch.compute_for(None, step.out.dtype)
-        small_blocks = step.scale_b if step.scale_b and step.scale_b.block[1] < 128 else None
-        fits_float16 = x.dtype is not BFLOAT16 and is_exact_in_16_bits(
-            weights, small_blocks, FLOAT16
-        )
         launch.parameters |= {
-            "Half": "float16" if fits_float16 else "bfloat16",
+            "Half": half_for(x, weights, step.scale_b).kernel_name,
             "TOKEN_TILES": settings.token_tiles,
             "TILES": settings.tiles,
             "WARPS": settings.warps,
