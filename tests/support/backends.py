@@ -41,18 +41,28 @@ class Backend:
     def kinds(self):
         return [step.kind for step in self.steps]
 
-    def check(self, a, b, **options):
-        """Runs matmul into `out`, or into poisoned memory, and compares each element."""
+    @property
+    def provider(self):
+        kind = next((x.kind for x in self.steps or () if isinstance(x, ProviderStep)), None)
+        return "cublaslt" if kind == "gemm" else kind
+
+    def check(self, a, b, provider=None, **options):
+        """Runs matmul into `out`, or into poisoned memory, and compares each element.
+
+        A `provider` must take the call, and is the only one that runs.
+        """
         exact, bound = expect(a, b, **options)
         if "out" not in options:
             out = poisoned(exact.shape, result_type(a, options))
             options["out"] = laid_out(out) if out.ndim else out
         call, out = {"a": a, "b": b, **options}, options["out"]
         before = np.copy(out)
-        self.run(call)
+        self.run(call, **({"provider": provider} if provider else {}))
         assert_within(out, exact, bound)
-        # Tests are small, so the decode kernel would hide cuBLASLt's routes from most of them.
-        if self.steps and "decode" in self.kinds:
+        if provider:
+            assert self.provider == provider
+        elif self.provider not in (None, "cublaslt"):
+            # Tests are small, so our own kernels would hide cuBLASLt's routes from most of them.
             result, out[...] = np.copy(out), before
             copy.copy(self).run(call, provider="cublaslt")
             assert_within(out, exact, bound)

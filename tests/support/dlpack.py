@@ -6,8 +6,10 @@ CPU, CUDA = 1, 2
 READ_ONLY = 1
 # Code, bits and lanes, from dlpack.h.
 TYPES = {
+    "int4": (0, 4, 1),
     "int8": (0, 8, 1),
     "int32": (0, 32, 1),
+    "uint4": (1, 4, 1),
     "uint8": (1, 8, 1),
     "fp16": (2, 16, 1),
     "fp32": (2, 32, 1),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from support.inputs import NAMES
+from support.inputs import FOUR_BITS, NAMES, two_to_a_byte
 
 
 @dataclass(eq=False)
@@ -12,13 +12,12 @@ class Buffer:
     """One allocation. Arrays that share memory in NumPy share it here."""
 
     source: np.ndarray  # the bytes of the NumPy array that owns the memory
-    is_fp4: bool
+    has_4_bits: bool
 
     def packed(self):
-        if not self.is_fp4:
+        if not self.has_4_bits:
             return self.source.copy()
-        nibbles = np.append(self.source, np.zeros(self.source.size % 2, np.uint8)) & 15
-        return nibbles[0::2] | nibbles[1::2] << 4
+        return two_to_a_byte(np.append(self.source, np.zeros(self.source.size % 2, np.uint8)))
 
 
 @dataclass
@@ -42,10 +41,10 @@ def place(arguments):
         dtype = NAMES[array.dtype]
         if id(root) not in buffers:
             flat = root.ravel("K")
-            buffers[id(root)] = Buffer(flat.view(np.uint8), dtype == "fp4")
+            buffers[id(root)] = Buffer(flat.view(np.uint8), dtype in FOUR_BITS)
         offset = array.ctypes.data - root.ctypes.data if array.size else 0
-        if dtype == "fp4":
-            assert offset % 2 == 0, "an FP4 array starts on a byte"
+        if dtype in FOUR_BITS:
+            assert offset % 2 == 0, "a 4-bit array starts on a byte"
             offset //= 2
         strides = tuple(stride // array.itemsize for stride in array.strides)
         placed[name] = Placed(buffers[id(root)], offset, array.shape, strides, dtype)

@@ -10,7 +10,7 @@ import numpy as np
 
 from support.inputs import DTYPES, FP8, GATED, NAMES
 
-BLOCKS = (1, 16, 32, 128)
+BLOCKS = (1, 16, 32, 64, 128, 256)
 STEEPEST_SLOPE = 1.13  # of GELU; SiLU's is 1.10
 
 
@@ -80,25 +80,31 @@ def spread(scale, shape):
     return scale
 
 
-def _real_operand(operand, scale, transposed, is_b):
-    """An operand's real values as (..., M, K) or (..., K, N), and whether it has block scales."""
+def _laid_over(grid, shape, transposed):
+    """A scale or a zero point, for each element of an operand of this shape."""
+    if np.ndim(grid) == 1 and np.size(grid) > 1:
+        return widen(grid)[:, None] if transposed else widen(grid)[None]
+    return spread(grid, shape)
+
+
+def _real_operand(operand, scale, zero, transposed, is_b):
+    """An operand's real values as (..., M, K) or (..., K, N), and whether they may be rounded."""
     values = widen(operand)
     if values.ndim == 1:
         values, transposed = (values[:, None] if is_b else values[None]), False
-    factor = 1
-    if scale is not None and np.ndim(scale) == 1 and np.size(scale) > 1:
-        factor = widen(scale)[:, None] if transposed else widen(scale)[None]
-    elif scale is not None:
-        factor = spread(scale, values.shape)
+    if zero is not None:
+        values = values - _laid_over(zero, values.shape, transposed)
+    too_fine = zero is not None and bool((widen(narrow(values, "bf16")) != values).any())
     # Any other scale can wait until after the product.
     rows, columns = values.shape[-2:]
     per_line = (1, columns) if transposed != is_b else (rows, 1)
     has_blocks = np.ndim(scale) > 1 and scale.shape[-2:] not in ((1, 1), per_line)
-    values = values * factor
-    return values.swapaxes(-1, -2) if transposed else values, has_blocks
+    if scale is not None:
+        values = values * _laid_over(scale, values.shape, transposed)
+    return values.swapaxes(-1, -2) if transposed else values, has_blocks or too_fine
 
 
-def _product_error(left, right, a_type, out_type, precision, has_blocks):
+def _product_error(left, right, a_type, out_type, precision, may_round):
     magnitudes = abs(left) @ abs(right)
     unit = roundoff("fp64" if a_type in ("fp64", "complex128") else "fp32")
     # Tensor cores truncate, and those for FP8 keep only about 14 bits.
@@ -106,10 +112,10 @@ def _product_error(left, right, a_type, out_type, precision, has_blocks):
     if a_type in FP8:
         error += 2.0 ** (-8 if precision == "fast" else -10) * magnitudes
 
-    if has_blocks and max(DTYPES[a_type].itemsize, DTYPES[out_type].itemsize) <= 2:
-        # Scale times value is rounded before the product: to TF32 for a float16 result.
+    if may_round and max(DTYPES[a_type].itemsize, DTYPES[out_type].itemsize) <= 2:
+        # A real value is rounded before the product: to TF32 for a float16 result.
         operand_error = 2.0**-10 if DTYPES[out_type] == np.float16 else roundoff("bf16")
-    elif precision != "default" and (has_blocks or a_type in ("fp32", "complex64")):
+    elif precision != "default" and (may_round or a_type in ("fp32", "complex64")):
         operand_error = 2.0**-10  # TF32
     else:
         return error
@@ -148,17 +154,17 @@ def expect(a, b, **options):
 
     a_type, out_type = NAMES[a.dtype], result_type(a, options)
     epilogue = options.get("epilogue")
-    left, a_blocks = _real_operand(
-        a, options.get("scale_a"), bool(options.get("transpose_a")), False
+    left, a_rounds = _real_operand(
+        a, options.get("scale_a"), None, bool(options.get("transpose_a")), False
     )
-    right, b_blocks = _real_operand(
-        b, options.get("scale_b"), bool(options.get("transpose_b")), True
+    right, b_rounds = _real_operand(
+        b, options.get("scale_b"), options.get("zero_b"), bool(options.get("transpose_b")), True
     )
     factor = number("alpha") * number("dq_scale")
     x = factor * (left @ right)
     precision = options.get("precision", "default")
     error = abs(factor) * _product_error(
-        left, right, a_type, out_type, precision, a_blocks or b_blocks
+        left, right, a_type, out_type, precision, a_rounds or b_rounds
     )
     dropped = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
     x, error = x.squeeze(dropped), error.squeeze(dropped)

@@ -6,7 +6,7 @@ import numpy as np
 
 from cublaslt_py._model.strided import SCRATCH
 from cublaslt_py._providers.cublaslt.layout import column_major
-from support.inputs import DTYPES, GATED, NAMES, poisoned
+from support.inputs import DTYPES, FOUR_BITS, GATED, NAMES, poisoned
 from support.reference import activate, narrow, widen
 from support.simulated_cublas import Matmul
 
@@ -25,7 +25,7 @@ class Memory:
         buffer, offset = self.slots[slot][0], self.offset(slot, offset)
         if 0 in shape:
             return np.empty(shape, DTYPES[dtype])
-        if dtype == "fp4":
+        if dtype in FOUR_BITS:
             buffer, offset = np.stack([buffer & 15, buffer >> 4], axis=1).ravel(), 2 * offset
         size = DTYPES[dtype].itemsize
         return np.ndarray(shape, DTYPES[dtype], buffer, offset, [size * step for step in strides])
@@ -74,6 +74,14 @@ class Simulator:
         )
         return self._read(scale.values)[..., rows[:, None], columns]
 
+    def _less_zero(self, operand, zero):
+        values = self._read(operand)
+        if zero is None:
+            return values
+        point = self._spread(zero.array, operand.shape) * self._product(zero.host)
+        assert not zero.whole or np.all(point == np.rint(point))
+        return values - point
+
     def _apply(self, terms, x):
         x = x * self._product(terms.host_factor)
         for factor in filter(None, (terms.scale_a, terms.scale_b, terms.dq_scale)):
@@ -92,7 +100,8 @@ class Simulator:
 
     def _pack(self, step):
         assert step.source.batch == step.out.batch
-        source, scale = self._read(step.source), self._spread(step.scale, step.source.shape)
+        source = self._less_zero(step.source, step.zero)
+        scale = self._spread(step.scale, step.source.shape)
         if step.divides:
             values = source / (scale if step.scale else self._product(step.host_scale))
         else:
@@ -108,15 +117,19 @@ class Simulator:
             product = self._read(step.product)[..., : step.out.rows, :columns]
         self._write(step.out, self._apply(step.terms, product))
 
+    def _whole_formula(self, step):
+        """Any ProviderStep whose two scales are the block ones."""
+        a = self._read(step.a) * self._spread(step.scale_a, step.a.shape)
+        b = self._less_zero(step.b, step.zero_b) * self._spread(step.scale_b, step.b.shape)
+        self._write(step.out, self._apply(step.terms, a @ b.swapaxes(-1, -2)))
+
     def _decode(self, step):
-        operands = []
-        for operand, scale in ((step.a, step.scale_a), (step.b, step.scale_b)):
+        for operand in (step.a, step.b):
             start_bits = 8 * self.memory.offset(operand.slot, operand.offset)
             row_bits = [size * operand.dtype.bits for size in (operand.strides[0], operand.columns)]
             assert operand.strides[1] == 1
             assert all(bits % 128 == 0 for bits in (start_bits, *row_bits)), "16-byte loads"
-            operands.append(self._read(operand) * self._spread(scale, operand.shape))
-        self._write(step.out, self._apply(step.terms, operands[0] @ operands[1].T))
+        self._whole_formula(step)
 
     def _quantize(self, step):
         source, (rows, columns) = self._read(step.source), step.block

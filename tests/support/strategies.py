@@ -3,7 +3,16 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from support.inputs import EPILOGUES, GATED, Inputs, laid_out, poisoned, scale_shape
+from support.inputs import (
+    CODES,
+    EPILOGUES,
+    FOUR_BITS,
+    GATED,
+    Inputs,
+    laid_out,
+    poisoned,
+    scale_shape,
+)
 from support.memory import place
 from support.reference import expect, result_type
 
@@ -15,6 +24,9 @@ PAIRS = [
     ("fp16", "int8"),
     ("bf16", "e4m3"),
     ("bf16", "fp4"),
+    ("bf16", "uint4"),
+    ("fp16", "int4"),
+    ("bf16", "uint8"),
 ]
 SIZES = [32, 16, 1, 2, 3, 7, 8, 17, 24, 63, 64, 128, 130, 256, 0]
 BATCHES = [((), ())] * 9 + [
@@ -27,6 +39,7 @@ BATCHES = [((), ())] * 9 + [
     ((2, 3), (2, 1)),
 ]
 BLOCKS = [(None, None), (1, None), (None, 1), (1, 128), (128, 128), (1, 16), (1, 32), (32, 16)]
+BLOCKS += [(1, 64), (64, 256)]
 LAYOUTS = [{}] * 8 + [
     {"offset": 1},
     {"offset": 4},
@@ -68,11 +81,11 @@ class _Drawer:
     def operand(self, shape, dtype, transposed):
         """`shape` ends in (rows or columns, K). Most often K is the fastest axis."""
         values = self.inputs.values(shape, dtype)
-        if dtype != "fp4":
+        if dtype not in FOUR_BITS:
             values = self.lay_out(values)
         elif self.one_in(3):
             values = laid_out(values, **self.pick({"offset": 2}, {"padding": 6}, {"padding": 32}))
-        if dtype != "fp4" and values.size and self.one_in(12):
+        if dtype not in FOUR_BITS and values.size and self.one_in(12):
             values = np.broadcast_to(values[:1], values.shape)
         return values.swapaxes(-1, -2) if transposed else values
 
@@ -86,6 +99,13 @@ class _Drawer:
         batch = self.pick(operand.shape[:-2], ())
         dtype = self.pick("fp32", "fp32", "fp32", "bf16", "e4m3", "e8m0")
         return self.lay_out(self.inputs.scales((*batch, *shape), dtype))
+
+    def zero(self, scale, weights):
+        dtype = self.pick(None, "uint8", "int8", "int32", "fp16", "uint4")
+        if dtype is None:
+            return self.pick(8, 2.5, -1000)
+        values = self.inputs.zeros(self.pick(*[np.shape(scale)] * 3, ()), dtype, weights)
+        return values if dtype in FOUR_BITS else self.lay_out(values)
 
 
 @st.composite
@@ -102,7 +122,7 @@ def calls(draw):
     if is_layer:
         m, n, k = pick(4, 1, 13, 132, 144), pick(144, 24, 256), pick(256, 160, 384)
     n += n % 2 * (epilogue in GATED)
-    k += k % 2 * (b_type == "fp4")
+    k += k % 2 * (b_type in FOUR_BITS)
 
     a_batch, b_batch = pick(*BATCHES)
     a_shape, b_shape = (*a_batch, m, k), (*b_batch, n, k)
@@ -126,8 +146,10 @@ def calls(draw):
             call["scale_a"] = drawer.scale(a, a_block, call.get("transpose_a"))
         if not one_in(6):
             call["scale_b"] = drawer.scale(b, b_block, not call["transpose_b"])
+    if a_type != "int8" and b_type in CODES and not one_in(3):
+        call["zero_b"] = drawer.zero(call.get("scale_b"), b_type)
     call.update({name: drawer.factor() for name in ("dq_scale", "scale_out") if one_in(6)})
-    if a_type == "fp16" and b_type == "int8":
+    if a_type == "fp16" and b_type in CODES:
         call["alpha"] = 2**-10  # or a gate overflows float16
     elif one_in(3):
         call["alpha"] = 0.5 - 1j if is_complex else -0.3
