@@ -78,13 +78,6 @@ struct Corner {
   }
 };
 
-template <class T>
-__device__ void prefetch_element(const Matrix<T>& matrix, int64 row, int64 column) {
-  if constexpr (present<T> && bits_of<T> >= 8) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.data + matrix.index({}, row, column)));
-  }
-}
-
 // Keeps memory busy while the kernel before this one ends. The L2 is coherent, so this reads
 // nothing early: what that kernel writes later replaces what is fetched here.
 __device__ void prefetch(const Arguments& in, const Corner& corner) {
@@ -96,10 +89,10 @@ __device__ void prefetch(const Arguments& in, const Corner& corner) {
   if (bytes > 0)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #endif
-  prefetch_element(in.block_scale_b, row >> B_ROW_SHIFT, 0);
-  prefetch_element(in.zero_b, row >> ZERO_ROW_SHIFT, 0);
-  prefetch_element(in.formula.scale_b, 0, row);
-  prefetch_element(in.formula.bias, 0, row);
+  in.block_scale_b.prefetch({}, row >> B_ROW_SHIFT, 0);
+  in.zero_b.prefetch({}, row >> ZERO_ROW_SHIFT, 0);
+  in.formula.scale_b.prefetch({}, 0, row);
+  in.formula.bias.prefetch({}, 0, row);
 }
 
 template <class T>
