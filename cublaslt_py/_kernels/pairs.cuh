@@ -82,7 +82,7 @@ __device__ Pair biased_integer_pair(uint32 word, int i, Pair addend) {
   return multiply_add<Half>(nibbles, i % 2 == 0 ? top_power : over_16, addend);
 }
 
-// Pair i of the values of type T in one word, exactly. FP4's pair i is values i and i + 4.
+// Pair i of the floats of type T in one word, exactly. FP4's pair i is values i and i + 4.
 template <class Half, class T>
 __device__ Pair dequantized_pair(uint32 word, int i) {
   constexpr bool to_float16 = same<Half, float16>;
@@ -90,12 +90,6 @@ __device__ Pair dequantized_pair(uint32 word, int i) {
     return word;
   } else if constexpr (same<T, float4_e2m1fn>) {
     return multiply_add<Half>(biased_fp4_pair<Half>(word, i), to_float16 ? 0x74007400 : 0x7e807e80);
-  } else if constexpr (same<T, int8>) {
-    // Under an exponent where the last place is 1: (base + low 7 bits) - (base + the sign's 128).
-    constexpr uint32 base = to_float16 ? 0x64006400 : 0x43004300;
-    const uint32 bytes = __byte_perm(word, 0, i == 0 ? 0x4140 : 0x4342);
-    return multiply_add<Half>((bytes & 0x00800080) | base, to_float16 ? 0xbc00bc00 : 0xbf80bf80,
-                              (bytes & 0x007f007f) | base);
   } else {
     const Pair halves = same<T, float8_e5m2> ? __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424)
                                              : e4m3_pair_to_float16(uint16(word >> 16 * i));

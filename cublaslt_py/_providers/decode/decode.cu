@@ -31,10 +31,11 @@ constexpr bool SPLITS_X = same<X, float16> && same<Half, bfloat16>;
 // So are scaled weights, where one part would be coarser than the result.
 constexpr bool SCALES_EXACTLY = SCALE_HAS_BIAS || same<BlockScaleB, float8_e8m0fnu>;
 constexpr int WEIGHT_PARTS = SCALES_WEIGHTS && !SCALES_EXACTLY && same<Out, float16> ? 2 : 1;
-// Left to itself, ptxas puts these variants' loads off until others have arrived.
-constexpr bool LOADS_FIRST = is_integer<Weight> || (present<BlockScaleB> && !SCALES_WEIGHTS);
-// Where those loads fit in 32 registers, all else can too, and a multiprocessor holds 32 warps.
+// Left to itself, ptxas puts some loads of 4-bit integers off until others have arrived.
 constexpr int LOADED_WORDS = STAGES * (4 * LANE_ROWS + TOKEN_TILES * LANE_VALUES / 2);
+constexpr bool LOADS_FIRST =
+    is_integer<Weight> && bits_of<Weight> == 4 && TILES * STAGES > 1 && LOADED_WORDS <= 128;
+// Where those loads fit in 32 registers, all else nearly does, and a multiprocessor holds 32 warps.
 constexpr bool IS_LEAN = LOADS_FIRST && LOADED_WORDS <= 32 && TILES * TOKEN_TILES <= 2 && !SPLITS_X;
 constexpr int LEAST_BLOCKS = IS_LEAN ? 32 / WARPS : 0;
 
@@ -104,8 +105,9 @@ __device__ float value_or(T value, float if_absent) {
 // Where the scales or the zero points of a lane's weight rows start.
 template <class T, int ROW_SHIFT, int COLUMN_SHIFT>
 struct Grid {
-  // Where a block covers a step, the four lanes that share rows each load for one row in four.
-  static constexpr bool SHARED = COLUMN_SHIFT >= 7;
+  static constexpr bool COVERS_STEP = COLUMN_SHIFT >= 7;
+  // The four lanes that share rows each load for one row in four, which leaves registers for zeros.
+  static constexpr bool SHARED = COVERS_STEP && (bits_of<Weight> == 4 || present<ZeroB>);
   static constexpr int HELD = SHARED ? (LANE_ROWS + 3) / 4 : LANE_ROWS;
   static constexpr int PER_LOAD = present<T> && LANE_VALUES >> COLUMN_SHIFT > 1 ? 2 : 1;
   using Held = Packed<T, PER_LOAD>[HELD];
@@ -121,22 +123,26 @@ struct Grid {
     }
   }
 
-  __device__ void load(Held& held, const Matrix<T>& matrix, uint32 k, int ahead) const {
-#pragma unroll
-    for (int h = 0; h < HELD; ++h) {
-      if constexpr (PER_LOAD == 2) {
-        held[h].load(starts[h] + (k >> COLUMN_SHIFT) + (ahead >> COLUMN_SHIFT));
-      } else if constexpr (present<T>) {
-        held[h].load(starts[h] + ((k + ahead) >> COLUMN_SHIFT) * matrix.column_stride);
-      }
+  __device__ void load(Held& held, int h, const Matrix<T>& matrix, uint32 k, int ahead) const {
+    if constexpr (PER_LOAD == 2) {
+      held[h].load(starts[h] + (k >> COLUMN_SHIFT) + (ahead >> COLUMN_SHIFT));
+    } else if constexpr (present<T>) {
+      held[h].load(starts[h] + ((k + ahead) >> COLUMN_SHIFT) * matrix.column_stride);
     }
+  }
+
+  // The other lanes need these even from one that is past the end of K.
+  __device__ void load_shared(Held& held, const Matrix<T>& matrix, uint32 step) const {
+#pragma unroll
+    for (int h = 0; SHARED && h < HELD; ++h) load(held, h, matrix, step, 0);
   }
 
   // prepare(the value for lane row r). The whole warp must ask.
   template <class Prepare>
   __device__ static auto of_row(const Held& held, int r, Prepare prepare) {
-    if constexpr (SHARED) return __shfl_sync(~0U, prepare(held[r / 4][0]), r % 4, 4);
-    if constexpr (!SHARED) return prepare(held[r][0]);
+    const auto own = prepare(held[SHARED ? r / 4 : r][0]);
+    // A row's first lane is never past the end of K.
+    return COVERS_STEP ? __shfl_sync(~0U, own, SHARED ? r % 4 : 0, 4) : own;
   }
 };
 using Scales = Grid<BlockScaleB, B_ROW_SHIFT, B_COLUMN_SHIFT>;
@@ -180,23 +186,22 @@ struct Stage {
 
   // The values from k + ahead on. A constant `ahead` becomes part of each load's instruction.
   __device__ void load(const Arguments& in, const Lane& lane, uint32 k, int ahead) {
-    if constexpr (!Scales::SHARED) lane.scales.load(scales, in.block_scale_b, k, ahead);
-    if constexpr (!Zeros::SHARED) lane.zeros.load(zeros, in.zero_b, k, ahead);
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
       uint32(&words)[4] = weights[r].words;
       asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                    : "l"(lane.weights[r] + k / LANE_VALUES * 16 + ahead / LANE_VALUES * 16));
+      if constexpr (!Scales::SHARED) lane.scales.load(scales, r, in.block_scale_b, k, ahead);
+      if constexpr (!Zeros::SHARED) lane.zeros.load(zeros, r, in.zero_b, k, ahead);
     }
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) x[t].load(lane.x[t] + k * sizeof(X) + ahead * sizeof(X));
   }
 
-  // The other lanes need these even from one that is past the end of K.
   __device__ void load_shared(const Arguments& in, const Lane& lane, uint32 step) {
-    if constexpr (Scales::SHARED) lane.scales.load(scales, in.block_scale_b, step, 0);
-    if constexpr (Zeros::SHARED) lane.zeros.load(zeros, in.zero_b, step, 0);
+    lane.scales.load_shared(scales, in.block_scale_b, step);
+    lane.zeros.load_shared(zeros, in.zero_b, step);
   }
 
   __device__ void add_to(Sums& sums, const Arguments& in, const Lane& lane, uint32 step) const {
