@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.backends import Simulated
 from support.inputs import EPILOGUES, laid_out, poisoned, scale_shape
 
 import cublaslt_py as lt
@@ -50,6 +51,51 @@ def test_types_and_scales(check_decode, inputs, x_type, weight_type, block, scal
         if x.itemsize == 1:
             scales["scale_a"] = inputs.scales(scale_shape((m, k), block))
         check_decode(x, weight, alpha=0.125, **scales)
+
+
+@pytest.mark.parametrize(
+    ("x_type", "weight_type", "block", "zero"),
+    [
+        ("bf16", "int4", (1, 128), None),
+        ("fp16", "uint4", (1, 128), "uint8"),
+        ("bf16", "uint4", (1, 256), "int32"),
+        ("fp16", "int4", (1, 64), "int8"),
+        ("bf16", "uint4", (1, 32), "uint8"),
+        ("bf16", "uint4", (1, 16), 8),
+        ("fp16", "uint8", (1, None), 128),
+        ("bf16", "uint8", (1, 64), "uint8"),
+        ("bf16", "int8", (128, 128), "int8"),
+    ],
+    ids=str,
+)
+def test_integer_weights(backend, inputs, x_type, weight_type, block, zero):
+    few, more = (9, 16) if x_type == "bf16" else (1, 7)
+    for m, n, k in ((few, 256, 4096), (more, 137, 4128)):
+        weights = inputs.weights((n, k), weight_type, block, x_type, zero)
+        backend.check(inputs.values((m, k), x_type), provider="decode", **weights)
+
+
+@pytest.mark.parametrize(("m", "n"), [(3, 7002), (13, 5002), (13, 7002), (50, 1002)])
+def test_lanes_share_the_scales_and_zero_points_of_several_tiles(backend, inputs, m, n):
+    """In the last group, three of a row's four lanes are past the end of K."""
+    weights = inputs.weights((n, 288), "uint4", (1, 128), zero="uint8")
+    backend.check(inputs.values((m, 288), "bf16"), provider="decode", epilogue="geglu", **weights)
+
+
+@pytest.mark.parametrize(
+    ("weight_type", "group", "zero"),
+    [
+        pytest.param("uint4", 128, "bf16", id="may have fractions"),
+        pytest.param("uint4", 128, 7.5, id="a fraction"),
+        pytest.param("uint4", 128, "uint4", id="two to a byte"),
+        pytest.param("uint4", 16, "uint8", id="two for one load"),
+        pytest.param("int8", 128, "uint8", id="differences past 256"),
+    ],
+)
+def test_zero_points_that_it_leaves_to_others(inputs, weight_type, group, zero):
+    backend, weights = Simulated(), inputs.weights((32, 256), weight_type, (1, group), zero=zero)
+    backend.check(inputs.values((4, 256), "bf16"), **weights)
+    assert "decode" not in backend.kinds
 
 
 @pytest.mark.gpu

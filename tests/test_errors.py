@@ -18,6 +18,8 @@ def pair(a_type, b_type):
 
 
 COMPLEX = {**pair("complex64", "complex64"), "out": poisoned((4, 6), "complex64")}
+INT4 = pair("fp16", "int4")
+GROUPS = {**INT4, "scale_b": ones(2, 6)}
 REFUSALS = {
     "inner sizes": ({"b": ones(32, 6)}, ["(4, 64)", "(32, 6)"]),
     "b stored (N, K)": ({"b": ones(6, 64)}, ["transpose_b=True"]),
@@ -53,6 +55,32 @@ REFUSALS = {
     "uint8 scale": ({"scale_b": ones(2, 6, dtype="uint8")}, ["scale_b", "view(", "e8m0"]),
     "dq_scale vector": ({"dq_scale": ones(6)}, ["dq_scale", "(6,)"]),
     "alpha vector": ({"alpha": ones(6)}, ["alpha"]),
+    "int4 by int4": (pair("int4", "int4"), ["int4", "float16 or bfloat16"]),
+    "int4 by float32": (pair("fp32", "uint4"), ["float32", "uint4"]),
+    "int4 result": ({"out_dtype": "int4"}, ["out_dtype is int4"]),
+    "int4 scale": ({"scale_b": ones(2, 6, dtype="int4")}, ["scale_b is int4", "float"]),
+    "groups of 24": ({**INT4, "scale_b": ones(3, 6)}, ["scale_b", "(3, 6)", "64, 128, 256"]),
+    "zero point of floats": ({"zero_b": 8}, ["zero_b", "b is float16", "uint4"]),
+    "zero point of FP4": ({**pair("fp16", "fp4"), "zero_b": 0}, ["zero_b", "float4_e2m1fn"]),
+    "zero point by int8": ({**pair("int8", "int8"), "zero_b": 1}, ["zero_b", "a is int8"]),
+    "zero points alone": ({**INT4, "zero_b": ones(2, 6)}, ["zero_b", "(2, 6)", "scale_b"]),
+    "zero points' shape": ({**GROUPS, "zero_b": ones(4, 6)}, ["zero_b", "(4, 6)", "(2, 6)"]),
+    "complex zero point": ({**INT4, "zero_b": 1j}, ["zero_b", "real"]),
+    "complex zero points": (
+        {**GROUPS, "zero_b": ones(2, 6, dtype="complex64")},
+        ["zero_b is complex64"],
+    ),
+    "b_dtype name": ({"b_dtype": "int3"}, ["b_dtype is int3", "int4"]),
+    "b_dtype too wide": ({"b": ones(64, 3), "b_dtype": "fp32"}, ["b_dtype", "(64, 3)"]),
+    "b_dtype of strided bytes": (
+        {"b": ones(6, 64, dtype="uint8")[:, ::2].T, "b_dtype": "int4"},
+        ["b_dtype is int4", "unit-stride"],
+    ),
+    "b_dtype of unpacked values": (
+        {**pair("fp16", "int8"), "b_dtype": "int4"},
+        ["(128, 6)", "values of b_dtype"],
+    ),
+    "packed bytes without b_dtype": ({"b": ones(6, 32, dtype="uint8").T}, ["(32, 6)", "b_dtype"]),
 }
 
 

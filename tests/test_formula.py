@@ -24,6 +24,7 @@ from support.reference import activate, result_type, widen
         "fp16 int8",
         "bf16 e4m3",
         "bf16 fp4",
+        "bf16 int4",
     ],
 )
 def test_every_pair_of_types(backend, inputs, types):

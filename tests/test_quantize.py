@@ -38,6 +38,7 @@ def per_element(scale, shape, block):
         ("bf16", "e4m3", (1, None), {}),
         ("bf16", "e4m3", (1, 128), {}),
         ("bf16", "e4m3", (128, 128), {}),
+        ("bf16", "e4m3", (256, 64), {}),
         ("fp16", "int8", (1, None), {"offset": 1}),
         ("fp32", "int8", (None, 1), {"column_major": True}),
         ("fp32", "e5m2", (16, 32), {"step": 2}),

@@ -121,7 +121,7 @@ void Array::adopt(DLManagedTensorVersioned* managed) {
                                 "; this library reads version 1 and older");
   }
   if ((managed->flags & DLPACK_FLAG_BITMASK_IS_SUBBYTE_TYPE_PADDED) != 0) {
-    throw std::invalid_argument("holds one narrow value in each byte; pack FP4 two to a byte");
+    throw std::invalid_argument("holds one narrow value in each byte; pack 4-bit ones in pairs");
   }
   // Writing to a copy would lose the result.
   read_only =

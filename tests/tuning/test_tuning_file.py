@@ -61,6 +61,13 @@ def test_a_version_1_file_still_names_the_same_problem_and_algorithm():
     assert second.problem == fp8.key("M")
 
 
+def test_a_key_names_the_kind_of_zero_point():
+    layer = {"weight_dtype": "uint4", "scales": "1x64"}
+    stem = "Mx4096x4096 a=bfloat16 b=uint4 out=bfloat16 scale_b=bfloat16/1x64"
+    keys = [problem(**layer, zero_points=kind).key("M") for kind in (None, "number", "uint8")]
+    assert keys == [stem, f"{stem} zero_b=integer", f"{stem} zero_b=uint8/1x64"]
+
+
 def test_saving_writes_version_1(tmp_path):
     results.merge(tmp_path / "new" / "tuning.json", results.read(VERSION_1))
     assert (tmp_path / "new" / "tuning.json").read_text() == GOOD

@@ -154,13 +154,14 @@ def test_the_algorithms_offered_sum_all_of_k_in_float32(torch, fault):
 
 def test_profile_verifies_and_times_every_kind_of_problem(tmp_path):
     (tmp_path / "list.csv").write_text(
-        "m,n,k,batch,dtype,weight_dtype,layout,scales,bias,epilogue\n"
-        "300,4096,1024,,bf16,,,,yes,gelu\n"
-        "33,130,77,3,fp16,,kn,,,swiglu\n"
-        "64,256,512,,fp8,,,channel,yes,\n"
-        "64,256,512,,int8,,,,,\n"
-        "64,256,512,,bf16,fp4,,block,,\n"
-        "64,64,64,,fp32,,,,,relu\n"
+        "m,n,k,batch,dtype,weight_dtype,layout,scales,bias,epilogue,zero_points\n"
+        "300,4096,1024,,bf16,,,,yes,gelu,\n"
+        "33,130,77,3,fp16,,kn,,,swiglu,\n"
+        "64,256,512,,fp8,,,channel,yes,,\n"
+        "64,256,512,,int8,,,,,,\n"
+        "64,256,512,,bf16,fp4,,block,,,\n"
+        "8,256,512,,bf16,uint4,,block,,,uint8\n"
+        "64,64,64,,fp32,,,,,relu,\n"
     )
     rows_file = tmp_path / "rows.json"
     options = [f"--problems={tmp_path}/list.csv", "--algorithms=suggested", f"--json={rows_file}"]

@@ -23,6 +23,11 @@ KINDS = [
     {"dtype": "fp8", "scales": "tensor", "out_dtype": "fp8"},
     {"dtype": "fp8", "scales": "block"},
     {"weight_dtype": "fp4", "scales": "block"},
+    {"weight_dtype": "int4", "scales": "block"},
+    {"weight_dtype": "uint4", "scales": "1x64", "zero_points": "uint8"},
+    {"weight_dtype": "uint4", "scales": "1x256", "zero_points": "uint4"},
+    {"weight_dtype": "uint8", "scales": "channel", "zero_points": "bf16"},
+    {"weight_dtype": "uint4", "scales": "block", "zero_points": "number"},
     {"out_dtype": "int8"},
 ]
 
@@ -37,7 +42,7 @@ def simulate(inputs, run=None):
     recipe, _ = planned(MATMUL, run or inputs.problem, CARDS["hopper"])
     memory = Memory(slots, recipe.scratch_bytes)
     with np.errstate(over="ignore"):
-        Simulator(memory, CARDS["hopper"], {}).run(recipe.steps)
+        Simulator(memory, CARDS["hopper"], {"zero_b": 1}).run(recipe.steps)
     out = memory.array(inputs.problem.out)
     return out.reshape(-1, *out.shape[-2:])[np.ix_(*inputs.sample)]
 
@@ -61,6 +66,13 @@ def test_reversed_rows_and_a_broadcast_addend_are_followed():
     whole = [inputs.whole(x).astype(float) for x in (a, plain.b, addend)]
     exact = (whole[0] @ whole[1].T + whole[2])[None][np.ix_(*inputs.sample)]
     np.testing.assert_allclose(inputs.expected, exact, atol=1e-12)
+
+
+@pytest.mark.parametrize("zero_points", ["uint8", "number"])
+def test_a_forgotten_zero_point_is_caught(zero_points):
+    whole = problem(m=4, n=64, k=512, weight_dtype="uint4", scales="block", zero_points=zero_points)
+    inputs = RandomInputs(whole)
+    assert not inputs.matches(simulate(inputs, replace(whole, zero_b=None)))
 
 
 @pytest.mark.parametrize("out_dtype", ["fp32", "fp16"])

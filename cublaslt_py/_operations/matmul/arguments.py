@@ -171,10 +171,14 @@ def _batch_of(a: Strided, b: Strided, arrays: Mapping[str, Strided], options: Op
 
     if a.columns != b.columns:
         hint = "Check the shapes."
-        if a.columns == b.rows and options.transpose_b:  # linear has no such option
+        if b.dtype.bits == 8 and b.dtype.is_integer and a.columns == 2 * b.columns:
+            hint = "If each byte of b holds two 4-bit values, name their type in b_dtype."
+        elif a.columns == b.rows and options.transpose_b:  # linear has no such option
             hint = "If b is stored (K, N), call matmul without transpose_b."
         elif a.columns == b.rows:
             hint = "If b is stored (N, K), pass transpose_b=True or call linear."
+        if options.b_dtype is not None:
+            hint += " b's shape counts values of b_dtype, packed along its unit-stride axis."
         raise ArgumentError(
             f"{shapes()}, so K is {a.columns} in a and {b.columns} in b; they must be equal. {hint}"
         )
