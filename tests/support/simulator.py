@@ -131,6 +131,15 @@ class Simulator:
             assert all(bits % 128 == 0 for bits in (start_bits, *row_bits)), "16-byte loads"
         self._whole_formula(step)
 
+    def _tile(self, step):
+        for operand in (step.a, step.b):
+            *outer, dense = operand.flattened(3).strides
+            start_bits = 8 * self.memory.offset(operand.slot, operand.offset)
+            pitch_bits = [stride * operand.dtype.bits for stride in outer]
+            assert dense == 1 or operand.columns == 1
+            assert all(x >= 0 and x % 128 == 0 for x in (start_bits, *pitch_bits)), "a tensor map"
+        self._whole_formula(step)
+
     def _quantize(self, step):
         source, (rows, columns) = self._read(step.source), step.block
         peaks = np.empty(step.scale.shape)

@@ -27,12 +27,18 @@ def _can_run(problem: Problem, card: Card) -> bool:
         and multiplies
         and out.bits <= 32
         and out is not INT32
-        and len(a.batch) <= 1
         and max(problem.m, problem.n, problem.k, problem.out.size // 512) < _MOST_VALUES
         and _is_readable(b)
         and all(grid.block[1] * a.dtype.bits >= 256 for grid in grids)  # one wgmma's K
+        and (not problem.batch_invariant or _keeps_rows_invariant(problem))
         and (not zero or zero.subtracts_exactly(b.dtype, a.dtype) or is_coarse(a.dtype, out))
     )
+
+
+def _keeps_rows_invariant(problem: Problem) -> bool:
+    """Whether batches of weights can be read depends on the batches of a."""
+    scale_a = problem.block_scales[0]
+    return not any(problem.b.strides[:-2]) and not (scale_a and 1 < scale_a.block[0] < problem.m)
 
 
 def _is_faster(problem: Problem, card: Card) -> bool:
@@ -51,10 +57,11 @@ def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
 
 def _is_readable(matrix: Strided) -> bool:
     """By the copy engine, which takes no negative stride and repeats no row."""
-    *_, row_step, column_step = matrix.strides
-    dense = column_step == 1 and (row_step > 0 or matrix.rows == 1)
-    return dense and min(matrix.strides) >= 0 and matrix.row_alignment >= VECTOR_BYTES
+    flat = matrix.flattened(3)
+    if flat is None or min(flat.strides) < 0 or flat.row_alignment < VECTOR_BYTES:
+        return False
+    return flat.strides[-1] == 1 and (flat.strides[-2] > 0 or flat.rows == 1)
 
 
-_NEEDS = "Hopper, types of up to 16 bits, at most one batch axis, and aligned weights stored (N, K)"
+_NEEDS = "Hopper, types of up to 16 bits, and aligned weights stored (N, K)"
 PROVIDER = Provider("tile", _add_steps, TileTable, _can_run, _is_faster, _NEEDS)

@@ -45,7 +45,7 @@ struct Writer {
 
   __device__ Writer(const Arguments& in, const Job& job, int group) : formula(in.formula) {
     const uint32 column = job.column + group * GROUP_COLUMNS + threadIdx.x % ACROSS * WIDTH;
-    run = formula.out.run<WIDTH>({job.batch}, job.token, column, formula.width);
+    run = formula.out.run<WIDTH>(job.indices(in), job.token, column, formula.width);
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) terms[half] = formula.terms<WIDTH>(run, half);
   }
@@ -96,7 +96,7 @@ __device__ void write_tile(const Arguments& in, const Schedule& schedule, const 
                            Shared& shared, const Sums<Sum>& sums, int group) {
   Writer writer(in, job, group);
   Staging& staging = shared.staging(group);
-  const int tokens = min(uint32(in.m) - job.token, uint32{TOKENS});
+  const int tokens = min(uint32(in.shape.rows) - job.token, uint32{TOKENS});
 #pragma unroll 1
   for (int first = 0; first < tokens; first += STAGED_TOKENS) {
     // Whoever last read this memory is done: the warpgroup, or all that read the stages.

@@ -12,10 +12,10 @@ struct GridRow {
 
   Packed<T, COUNT> values;
 
-  __device__ void read(const Matrix<T, RUNS>& grid, const Job& job, uint32 row, uint32 step, uint32 k) {
+  __device__ void read(const Matrix<T, RUNS>& grid, Batch batch, uint32 row, uint32 step, uint32 k) {
     if constexpr (present<T>) {
       const uint32 column = step * STEP >> COLUMN_SHIFT, columns = ((k - 1) >> COLUMN_SHIFT) + 1;
-      const Run run = grid.template run<COUNT>({job.batch}, row >> ROW_SHIFT, column, columns);
+      const Run run = grid.template run<COUNT>(batch, row >> ROW_SHIFT, column, columns);
       values = grid.template read<COUNT>(run);
     }
   }
@@ -54,6 +54,7 @@ __device__ void load_factors(const Arguments& in, const Job& job, uint32 step, F
   constexpr int PAIRS = FACTOR_WORDS ? ROWS / 64 : 0;
   constexpr int OWN_TOKENS = present<BlockScaleA> ? (TOKENS + 31) / 32 : 0;
   const uint32 lane = threadIdx.x % 32;
+  const Batch batch = job.indices(in);
   RowScales scales[2 * PAIRS + 1];
   RowZeros zeros[2 * PAIRS + 1];
   TokenScales tokens[OWN_TOKENS + 1];
@@ -61,13 +62,13 @@ __device__ void load_factors(const Arguments& in, const Job& job, uint32 step, F
   for (int i = 0; i < 2 * PAIRS; ++i) {
     const int in_stage = i / 2 * 64 + lane / 8 * 16 + i % 2 * 8 + lane % 8;
     const uint32 row = min(job.weight_row(in, in_stage), uint32(in.n) - 1);
-    scales[i].read(in.block_scale_b, job, row, step, in.k);
-    zeros[i].read(in.zero_b, job, row, step, in.k);
+    scales[i].read(in.block_scale_b, batch, row, step, in.k);
+    zeros[i].read(in.zero_b, batch, row, step, in.k);
   }
 #pragma unroll
   for (int i = 0; i < OWN_TOKENS; ++i) {
-    const uint32 token = min(job.token + 32 * i + lane, uint32(in.m) - 1);
-    tokens[i].read(in.block_scale_a, job, token, step, in.k);
+    const uint32 token = min(job.token + 32 * i + lane, uint32(in.shape.rows) - 1);
+    tokens[i].read(in.block_scale_a, batch, token, step, in.k);
   }
   const float host_zero = in.host_zero.re;
 #pragma unroll

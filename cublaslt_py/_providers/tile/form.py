@@ -8,7 +8,9 @@ from ..._model.scales import WHOLE, is_exact_in_16_bits
 from ..._model.steps import ProviderStep
 
 _PTX_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2", INT8: "s8"}
-_FP8_SPAN = 128  # tensor cores keep about 14 bits of an FP8 sum, so longer ones go on in float32
+# Tensor cores keep about 14 bits of an FP8 sum, so a longer one goes on in float32. Other scaled
+# sums stop here too, so that no setting changes their bits.
+LONGEST_SPAN = 128
 
 
 class Tile(ProviderStep):
@@ -35,11 +37,11 @@ class Form(NamedTuple):
         x, weights, scale, zero = step.a.dtype, step.b.dtype, step.scale_b, step.zero_b
         grids = filter(None, (step.scale_a, scale, zero and zero.array))
         promotes = x in FP8 and precision != "fast"
-        span = min([_FP8_SPAN if promotes else WHOLE, *(grid.block[1] for grid in grids)])
         scales_weights = weights.bits < x.bits and (
             is_coarse(x, step.out.dtype) or is_exact_in_16_bits(step.b, scale, x, zero)
         )
         scales_sums = bool(promotes or step.scale_a or (scale and not scales_weights))
+        span = min([LONGEST_SPAN if scales_sums else WHOLE, *(grid.block[1] for grid in grids)])
         whole_zero = bool(zero and zero.subtracts_exactly(weights, x))
         words = (1 + scales_sums if scale else 0) + (2 - whole_zero if zero else 0)
         gated = step.terms.epilogue in GATES

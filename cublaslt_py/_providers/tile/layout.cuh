@@ -31,8 +31,9 @@ static_assert(SPLIT == 1 || (SHARE == 1 && !PERSISTENT), "a cluster has one job"
 
 struct Arguments {
   TensorMap x, weights;
-  int64 m, n, k;
-  int64 x_batches, weight_batches;  // 1 where all batches share it
+  Shape shape;  // of out
+  int64 n, k;
+  int64 x_batches, weight_batches;  // in the maps: 1 where all batches share the matrix
   int64 token_tiles, row_tiles, band, items, prefetch_steps;
   Matrix<BlockScaleA, BlockScaleARuns> block_scale_a;
   Matrix<BlockScaleB, BlockScaleBRuns> block_scale_b;

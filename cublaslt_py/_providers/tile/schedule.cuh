@@ -7,6 +7,8 @@
 struct Job {
   uint32 batch, token, column, first_step, steps;
 
+  __device__ Batch indices(const Arguments& in) const { return in.shape.batch(batch); }
+
   // Of a row in the stage. Past the end of out it is some other row, whose result is dropped.
   __device__ uint32 weight_row(const Arguments& in, int row) const {
     const int group = row / GROUP_ROWS, half = row % GROUP_ROWS / GROUP_COLUMNS;

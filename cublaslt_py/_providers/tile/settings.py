@@ -1,15 +1,24 @@
 """How the tile kernel may divide a product and a multiprocessor."""
 
+import functools
+import itertools
 from typing import NamedTuple
 
-from ..._model.algo import Algo
+from ..._model.algo import Algo, sides
 from ..._model.strided import round_up
 from .form import Form
+
+TOKENS = (8, *range(16, 257, 16))
+# Groups, their tiles, and blocks to a multiprocessor.
+_SHAPES = ((1, 1, 1), (1, 1, 2), (1, 1, 3), (1, 2, 2), (2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1), (4, 1, 1))
+# Split, share, and whether blocks are persistent.
+CLUSTERS = (*((split, 1, False) for split in (1, 2, 3, 4, 6, 8)), (1, 1, True), (1, 2, True))
 
 # Of a multiprocessor.
 _SHARED_BYTES, _RESERVED_BYTES, _REGISTERS = 228 << 10, 1024, 65536
 _PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232
-_MOST_STAGES = 16
+_BUSY_REGISTERS = 30  # for addresses and counters
+_LEAST_STAGES, _MOST_STAGES = 3, 16
 _BARRIER_BYTES = 16  # for a stage
 
 
@@ -37,11 +46,14 @@ class Settings(NamedTuple):
         return max(x for x in (8, 16, 32) if self.tokens % x == 0 and x * self.tiles <= 32)
 
     @property
+    def launch_registers(self) -> int:
+        return _REGISTERS // (128 * (self.groups + 1) * self.blocks) // 8 * 8
+
+    @property
     def registers(self) -> int:
         """A consumer's, once the producer has given up what it can."""
-        at_launch = _REGISTERS // (128 * (self.groups + 1) * self.blocks) // 8 * 8
-        spare = (at_launch - _PRODUCER_REGISTERS) // self.groups // 8 * 8
-        return min(at_launch + spare, _MOST_REGISTERS)
+        spare = (self.launch_registers - _PRODUCER_REGISTERS) // self.groups // 8 * 8
+        return min(self.launch_registers + spare, _MOST_REGISTERS)
 
     def chunk(self, form: Form) -> int:
         if not form.decodes:
@@ -51,6 +63,17 @@ class Settings(NamedTuple):
 
     def spare_registers(self, form: Form) -> int:
         return self.registers - self.tiles * self.tokens // 2 * (1 + form.scales_sums)
+
+    def fits(self, form: Form) -> bool:
+        """In a multiprocessor, with registers enough that no wgmma waits for the one before."""
+        decoding = self.chunk(form) // 4 * self.tiles * (3 if form.weights.bits == 4 else 4)
+        token_scales = self.tokens // 4 * form.scales_tokens
+        needed = _BUSY_REGISTERS + decoding * form.decodes + token_scales
+        return (
+            self.spare_registers(form) >= needed
+            and self.tokens // 2 + _BUSY_REGISTERS <= self.launch_registers
+            and self.memory(form)[0] >= _LEAST_STAGES
+        )
 
     def memory(self, form: Form) -> tuple[int, int]:
         """As many stages as fit, or 0, and the shared bytes that they come to. See layout.cuh."""
@@ -99,3 +122,24 @@ class Settings(NamedTuple):
             custom=self.blocks,
             inner_shape=self.groups,
         )
+
+    @staticmethod
+    def of(algo: Algo, form: Form) -> "Settings | None":
+        """What `algo` stands for, if the kernel has that setting for this form."""
+        (rows, tokens), (share, _) = (sides(x) or (0, 0) for x in (algo.tile, algo.cluster))
+        cluster = algo.split_k, share, algo.swizzle == 1
+        options = itertools.product(_tilings(form, tokens) if tokens in TOKENS else (), CLUSTERS)
+        found = (tiling.clustered(*x) for tiling, x in options if x == cluster)
+        return next((x for x in found if x.rows == rows and x.algo == algo and x.fits(form)), None)
+
+    def clustered(self, split: int, share: int, persistent: bool) -> "Settings":
+        return Settings(*self[:5], split, share, persistent)
+
+
+@functools.cache
+def _tilings(form: Form, tokens: int) -> list[Settings]:
+    steps = [1024 // form.x.bits]
+    if form.decodes:
+        steps = [64] * (not form.scales_sums) + [128] + [256] * (form.weights.bits == 4)
+    tilings = (Settings(tokens, g, t, step, b) for g, t, b in _SHAPES for step in steps)
+    return [tiling for tiling in tilings if tiling.fits(form)]

@@ -1,9 +1,11 @@
 """The tile kernel's algorithms for one step, and its launch."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from ..._errors import ArgumentError
 from ..._kernels.launch import Launch, runs_of
 from ..._model.algo import Algo
 from ..._model.card import Card
@@ -11,30 +13,40 @@ from ..._model.dtypes import INT8
 from ..._model.problem import Problem
 from ..._model.strided import Strided, ceil_div
 from .form import Form, Tile
-from .settings import Settings
+from .settings import CLUSTERS, Settings, _tilings
 
 _SOURCE = Path(__file__).with_name("tile.cu")
 _BAND_TOKENS = 2048  # whose tiles run side by side
-CHOSEN: dict[int, Settings] = {}
 
 
 class TileTable:
     def __init__(self, step: Tile, problem: Problem, card: Card) -> None:
         self.step, self.card, self.form = step, card, Form.of(step, problem.precision)
 
+        self.splits = not problem.batch_invariant
+
     def suggestions(self) -> Iterator[Algo]:
-        yield Algo("tile")
+        tilings = _tilings(self.form, 16 if self.step.a.rows <= 16 else 64)
+        yield tilings[-1].algo
 
     def algorithms(self, deadline: float | None) -> list[Algo]:
-        return []
+        tilings = _tilings(self.form, 16 if self.step.a.rows <= 16 else 64)
+        return [x.clustered(*c).algo for x in tilings for c in CLUSTERS if x.clustered(*c).fits(self.form) and c[0] * x.step <= self.step.a.columns]
 
     def cycles(self, algo: Algo) -> None:
         return None
 
     def launch(self, algo: Algo) -> tuple[Algo, Launch]:
-        settings = CHOSEN.get(algo.id) or Settings(64, 2, 1, 128)
+        settings = Settings.of(algo, self.form)
+        if settings is None:
+            raise ArgumentError("the tile kernel has no such setting for these types")
+        if settings.split > 1 and not self.splits:
+            raise ArgumentError("it splits K, and batch_invariant is True")
+        if settings.split > ceil_div(self.step.a.columns, settings.step):
+            raise ArgumentError("K is too short to be split so often")
         step, form = self.step, self.form
-        launch = Launch(_SOURCE, architecture="a", prelude=form.wgmma(settings.tokens))
+        launch = Launch(_SOURCE, max(len(step.out.batch), 1), architecture="a")
+        launch.prelude = form.wgmma(settings.tokens)
         launch.parameters |= settings.parameters(form)
         launch.block = (128 * (settings.groups + 1), 1, 1)
         launch.cluster = settings.split * settings.share
@@ -56,11 +68,12 @@ class TileTable:
         return algo, launch
 
     def _add_operands(self, launch: Launch, settings: Settings) -> None:
-        x, weights = (y if y.batch else y.with_axis(-3) for y in (self.step.a, self.step.b))
+        x, weights = map(_with_one_batch_axis, (self.step.a, self.step.b))
         launch.add_tensor_map("x", x, (settings.tokens // settings.share, 1024 // x.dtype.bits), 128)
         box = 32 * settings.tiles if self.form.gated else settings.rows, settings.step
         launch.add_tensor_map("weights", weights, box, settings.step * weights.dtype.bits // 8)
-        launch.words |= {"m": x.rows, "n": weights.rows, "k": x.columns}
+        launch.add_shape(self.step.out)
+        launch.words |= {"n": weights.rows, "k": x.columns}
         for name, operand in (("x_batches", x), ("weight_batches", weights)):
             launch.words[name] = operand.shape[0] if operand.strides[0] else 1
 
@@ -68,7 +81,7 @@ class TileTable:
         x, weights = self.step.a, self.step.b
         down = ceil_div(x.rows, settings.tokens)
         across = ceil_div(weights.rows, settings.rows * settings.share)
-        items = down * across * (x.batch[0] if x.batch else 1)
+        items = down * across * math.prod(x.batch)
         launch.words |= {"token_tiles": down, "row_tiles": across}
         launch.words |= {"band": min(_BAND_TOKENS // settings.tokens, down), "items": items}
         launch.words["prefetch_steps"] = settings.prefetch * 8 // weights.dtype.bits // settings.step
@@ -90,3 +103,9 @@ class TileTable:
         launch.add_formula(step.terms, step.out, partial(runs_of, width=width))
         launch.compute_for(None, step.out.dtype)
         launch.parameters["WIDTH"] = width
+
+
+def _with_one_batch_axis(matrix: Strided) -> Strided:
+    flat = matrix.flattened(3) if matrix.batch else matrix.with_axis(-3)
+    assert flat
+    return flat

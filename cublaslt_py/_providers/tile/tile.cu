@@ -36,9 +36,10 @@ __device__ void prefetch(const Arguments& in, const Job& job, int warp) {
   if (threadIdx.x >= ROWS) return;
   const uint32 row = min(job.weight_row(in, threadIdx.x), uint32(in.n) - 1);
   const uint32 k = min(job.first_step * STEP, uint32(in.k) - 1);
-  in.block_scale_b.prefetch({job.batch}, row >> B_ROW_SHIFT, k >> B_COLUMN_SHIFT);
-  in.zero_b.prefetch({job.batch}, row >> ZERO_ROW_SHIFT, k >> ZERO_COLUMN_SHIFT);
-  in.formula.scale_b.prefetch({job.batch}, 0, row);
+  const Batch batch = job.indices(in);
+  in.block_scale_b.prefetch(batch, row >> B_ROW_SHIFT, k >> B_COLUMN_SHIFT);
+  in.zero_b.prefetch(batch, row >> ZERO_ROW_SHIFT, k >> ZERO_COLUMN_SHIFT);
+  in.formula.scale_b.prefetch(batch, 0, row);
   in.formula.bias.prefetch({}, 0, row);
 }
 
