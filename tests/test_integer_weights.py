@@ -47,7 +47,7 @@ def test_types_blocks_and_zero_points(check, inputs, a_type, weight_type, block,
         check(inputs.values((m, k), a_type), **weights)
 
 
-@routes("cublaslt", "decode")
+@routes("cublaslt", "decode", "tile")
 @pytest.mark.parametrize("group", [32, 128])
 def test_every_code_less_every_zero_point_is_rounded_once(check, group):
     codes, scale = np.arange(16), 255 / 128
@@ -60,7 +60,7 @@ def test_every_code_less_every_zero_point_is_rounded_once(check, group):
     )
 
 
-@routes("cublaslt", "decode")
+@routes("cublaslt", "decode", "tile")
 @pytest.mark.parametrize(
     ("a_type", "weight_type", "zero_type"),
     [
@@ -100,7 +100,7 @@ def test_weights_packed_along_n(check, inputs, transpose_b):
     check(inputs.values((40, 200), "bf16"), transpose_b=transpose_b, **arrays)
 
 
-@routes("cublaslt", "decode")
+@routes("cublaslt", "decode", "tile")
 def test_zero_points_have_any_strides_and_cover_both_halves_of_a_gate(check, inputs):
     weights = inputs.weights((2 * 37, 416), "uint4", (1, 128), zero="uint8")
     weights["zero_b"] = laid_out(weights["zero_b"], column_major=True, offset=1, step=2)
@@ -108,7 +108,7 @@ def test_zero_points_have_any_strides_and_cover_both_halves_of_a_gate(check, inp
     check(x, **weights, bias=bias, epilogue="swiglu")
 
 
-@routes("cublaslt", "decode")
+@routes("cublaslt", "decode", "tile")
 def test_flat_zero_points_are_per_result_column(check, inputs):
     grids = {
         "scale_b": inputs.scales(64, around=0.01),

@@ -22,6 +22,8 @@ def serves(finding: Finding, problem: Problem, default: Algo) -> bool:
         heights = tile if problem.out.strides[-1] > 1 else tile[1:]
         return all(ceil_div(problem.m, size) == ceil_div(finding.m, size) for size in heights)
 
+    if problem.batch_invariant and finding.algo.provider != default.provider:
+        return False  # other row counts would sum in another way
     if not runs_the_same_grid(finding.algo):
         return False
     if default == finding.default and runs_the_same_grid(default):
