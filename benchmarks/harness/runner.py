@@ -25,6 +25,7 @@ SCRIPTS = (
     "models",
     "soak",
     "exactness",
+    "defaults",
     "routes",
     "tuning",
 )
@@ -50,6 +51,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="REGEX",
         help="in host, decode, quantized and routes, run only the parts whose names match",
     )
+    add("--record", type=Path, metavar="FILE", help="in defaults, append every time to this file")
     add("--quick", action="store_true", help="shrink soak, exactness and tuning to a smoke run")
     add("--minilm", default="sentence-transformers/all-MiniLM-L6-v2", help="its name or folder")
     options = parser.parse_intermixed_args(arguments)

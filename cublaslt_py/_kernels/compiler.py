@@ -63,7 +63,7 @@ def cubin(kernel: Kernel, capability: tuple[int, int]) -> bytes:
         digest, image = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
         if hashlib.sha256(image).digest() == digest:
             return image
-    image = _compile(kernel, capability)
+    image, _ = _compile(kernel, capability)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as directory:
@@ -100,10 +100,11 @@ def _nvrtc(name: str, *arguments: Any) -> list[Any]:
     return list(outputs)
 
 
-def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+def _compile(kernel: Kernel, capability: tuple[int, int], *extra: bytes) -> tuple[bytes, str]:
+    """The image and the log."""
     files = _sources(kernel.path.parent)
     target = "sm_{}{}{}".format(*capability, kernel.architecture)
-    options = [b"--std=c++17", b"-default-device", f"--gpu-architecture={target}".encode()]
+    options = [b"--std=c++17", b"-default-device", f"--gpu-architecture={target}".encode(), *extra]
     headers = len(files), list(files.values()), list(files)
     (program,) = _nvrtc("nvrtcCreateProgram", kernel.source().encode(), b"specialised.cu", *headers)
 
@@ -112,14 +113,16 @@ def _compile(kernel: Kernel, capability: tuple[int, int]) -> bytes:
         _nvrtc(f"nvrtcGet{kind}", program, buffer)
         return bytes(buffer)
 
+    def log() -> str:
+        return output("ProgramLog").decode().rstrip("\0")
+
     try:
         _nvrtc("nvrtcCompileProgram", program, len(options), options)
-        return output("CUBIN")
+        return output("CUBIN"), log()
     except NotSupportedError as error:
-        log = output("ProgramLog").decode().rstrip("\0")
         raise NotSupportedError(
             f"NVRTC cannot compile {kernel.path.name} for {target} with {dict(kernel.parameters)} "
-            f"({error}). A new GPU may need a newer NVRTC.\n{log}"
+            f"({error}). A new GPU may need a newer NVRTC.\n{log()}"
         ) from None
     finally:
         _nvrtc("nvrtcDestroyProgram", program)

@@ -147,7 +147,7 @@ def planned(operation, problem, card, provider=None, last_resort=False):
 
 @functools.cache
 def _compile(kernel, capability):
-    assert f".text.{kernel.path.stem}".encode() in compiler._compile(kernel, capability)
+    assert f".text.{kernel.path.stem}".encode() in compiler._compile(kernel, capability)[0]
 
 
 class Simulated(Backend):

@@ -72,12 +72,10 @@ __device__ Pair weight_pair(const uint32 (&words)[4], int i, const RowFactors& f
   return SCALES_WEIGHTS ? multiply_add<Half>(pair, factor(0)) : pair;
 }
 
-// Which of a stage's RowFactors are this thread's, for one of its tiles.
-__device__ inline int row_pair(int group, int tile) {
-  return (group * TILES + tile) * 32 + threadIdx.x % 128 / 4;
-}
+// Which of a stage's RowFactors are this thread's, for one of the block's tiles.
+__device__ inline int row_pair(int tile) { return tile * 32 + threadIdx.x % 128 / 4; }
 
-// A thread's stored weights for CHUNK of K, from k on in a stage.
+// A thread's stored weights for CHUNK of K, from a tile and a k on in a stage.
 template <bool = DECODES>
 struct Chunk {
   static constexpr int PER_LOAD = 128 / bits_of<Weight>, LOADS = CHUNK / PER_LOAD;
@@ -85,15 +83,15 @@ struct Chunk {
     Pair pairs[4];  // rows r and r + 8, and then both 8 further along K
   };
 
-  uint32 words[TILES][2][LOADS][4];
-  RowFactors factors[TILES][(CHUNK + SPAN - 1) / SPAN];
+  uint32 words[TOGETHER][2][LOADS][4];
+  RowFactors factors[TOGETHER][(CHUNK + SPAN - 1) / SPAN];
 
-  __device__ void load(const Stage& stage, const Factors& all, int group, int k) {
+  __device__ void load(const Stage& stage, const Factors& all, int tile, int k) {
     const uint32 lane = threadIdx.x % 32;
-    const uint32 row = group * GROUP_ROWS + threadIdx.x % 128 / 32 * 16 + lane / 4;
+    const uint32 row = tile * 64 + threadIdx.x % 128 / 32 * 16 + lane / 4;
     const uint32 start = row * ROW_BYTES + lane / 4 * ROW_BYTES / 128 * 16;
 #pragma unroll
-    for (int t = 0; t < TILES; ++t) {
+    for (int t = 0; t < TOGETHER; ++t) {
 #pragma unroll
       for (int i = 0; i < 2 * LOADS; ++i) {
         const uint32 swizzled = start ^ (k / PER_LOAD + i / 2) * 16;
@@ -109,7 +107,7 @@ struct Chunk {
       }
 #pragma unroll
       for (int i = 0; (SCALES_WEIGHTS || HAS_ZERO) && i < CHUNK; i += SPAN) {
-        factors[t][i / SPAN] = all.rows[(k + i) / SPAN][row_pair(group, t)];
+        factors[t][i / SPAN] = all.rows[(k + i) / SPAN][row_pair(tile + t)];
       }
     }
   }
@@ -134,8 +132,8 @@ struct Chunk<false> {
 
   const uint8* start;
 
-  __device__ void load(const Stage& stage, const Factors&, int group, int k) {
-    start = stage.weights[group * GROUP_ROWS] + k * sizeof(X);
+  __device__ void load(const Stage& stage, const Factors&, int tile, int k) {
+    start = stage.weights[tile * 64] + k * sizeof(X);
   }
 
   __device__ Operand operand(int tile, int k) const {

@@ -85,37 +85,34 @@ __device__ void load_factors(const Arguments& in, const Job& job, uint32 step, F
   }
 }
 
-// What a thread's sums over one span are multiplied by. It is read while they are being made.
+// What a thread's sums over one span and tile are multiplied by.
 struct SpanScales {
-  // Where one block covers a warpgroup's rows, its scale joins those of the tokens.
-  static constexpr bool JOINED = present<BlockScaleA> && ZERO_WORD && !GATED && B_ROW_SHIFT >= 7;
-  static_assert(GROUP_ROWS <= 128);
+  // Where one block covers a tile's rows, its scale joins those of the tokens.
+  static constexpr bool JOINED = present<BlockScaleA> && ZERO_WORD && !GATED && B_ROW_SHIFT >= 6;
 
-  float rows[TILES][2], tokens[TOKENS / 4];
+  float rows[2], tokens[TOKENS / 4];
 
-  __device__ SpanScales(const Factors& factors, int span, int group) {
-#pragma unroll
-    for (int t = 0; ZERO_WORD && t < TILES; ++t) {
-      const RowFactors own = factors.rows[span][row_pair(group, t)];
-      memcpy(rows[t], &own, sizeof(own) < 8 ? 4 : 8);
+  __device__ void read(const Factors& factors, int span, int tile) {
+    if constexpr (ZERO_WORD == 2) {
+      const RowFactors own = factors.rows[span][row_pair(tile)];
+      memcpy(rows, &own, sizeof rows);
     }
 #pragma unroll
     for (int i = 0; present<BlockScaleA> && i < TOKENS / 4; ++i) {
       const float2 pair = reinterpret_cast<const float2*>(factors.tokens[span])[i / 2 * 4 + threadIdx.x % 4];
-      tokens[i] = (i % 2 ? pair.y : pair.x) * (JOINED ? rows[0][0] : 1);
+      tokens[i] = (i % 2 ? pair.y : pair.x) * (JOINED ? rows[0] : 1);
     }
-    if (present<BlockScaleA>) pin(tokens);
+    if (present<BlockScaleA> && EARLY_SCALES) pin(tokens);
   }
 
-  __device__ void add(Sums<Sum>& sums, Sums<Product>& own) const {
+  __device__ void add(Sum (&sums)[TOKENS / 2], Product (&own)[TOKENS / 2]) const {
     pin(own);
 #pragma unroll
-    for (int j = 0; j < TILES * TOKENS / 2; ++j) {
-      const int t = j % TILES, i = j / TILES;
-      float product = own[t][i];
-      if (ZERO_WORD && !JOINED) product *= rows[t][i / 2 % 2];
+    for (int i = 0; i < TOKENS / 2; ++i) {
+      float product = own[i];
+      if (ZERO_WORD && !JOINED) product *= rows[i / 2 % 2];
       if (present<BlockScaleA>) product *= tokens[i / 4 * 2 + i % 2];
-      sums[t][i] += product;
+      sums[i] += product;
     }
   }
 };

@@ -11,6 +11,8 @@ constexpr int GROUP_ROWS = 64 * TILES, ROWS = GROUPS * GROUP_ROWS;
 constexpr int HALVES = GATED ? 2 : 1;               // a warpgroup takes the same rows of both
 constexpr int GROUP_COLUMNS = GROUP_ROWS / HALVES;  // of out
 constexpr int X_BOXES = STEP * sizeof(X) / 128, ROW_BYTES = STEP * bits_of<Weight> / 8;
+// Sums that are to be scaled need a second set of registers, which a warpgroup's tiles share.
+constexpr int TOGETHER = SCALES_SUMS ? 1 : TILES;
 constexpr int SPANS = STEP / SPAN, CLUSTER = SPLIT * SHARE;
 // For sync_threads: one for all consumers, then two kinds with one for each warpgroup.
 constexpr int CONSUMERS_BARRIER = 1, GROUP_BARRIER = 2, RELAY_BARRIER = 2 + GROUPS;
@@ -44,8 +46,8 @@ struct Arguments {
 
 // Element i of a tile is for row lane / 4 + 8 * (i / 2 % 2) of the warp's 16, and for token
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-template <class T>
-using Sums = T[TILES][TOKENS / 2];
+template <class T, int COUNT = TILES>
+using Sums = T[COUNT][TOKENS / 2];
 
 // STEP of K. Each row is swizzled over its own length.
 struct Stage {

@@ -4,15 +4,15 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from ..._model.algo import Algo, sides
+from ..._model.algo import Algo
 from ..._model.strided import round_up
 from .form import Form
 
-TOKENS = (8, *range(16, 257, 16))
+_TOKENS = (8, *range(16, 257, 16))
 # Groups, their tiles, and blocks to a multiprocessor.
 _SHAPES = ((1, 1, 1), (1, 1, 2), (1, 1, 3), (1, 2, 2), (2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1), (4, 1, 1))
 # Split, share, and whether blocks are persistent.
-CLUSTERS = (*((split, 1, False) for split in (1, 2, 3, 4, 6, 8)), (1, 1, True), (1, 2, True))
+_CLUSTERS = (*((split, 1, False) for split in (1, 2, 3, 4, 6, 8)), (1, 1, True), (1, 2, True))
 
 # Of a multiprocessor.
 _SHARED_BYTES, _RESERVED_BYTES, _REGISTERS = 228 << 10, 1024, 65536
@@ -31,10 +31,6 @@ class Settings(NamedTuple):
     split: int = 1  # blocks that share a tile's K
     share: int = 1  # blocks that share their tokens
     persistent: bool = False
-    chunk_: int = 0
-    experiment: int = 0
-    prefetch: int = 256
-    most_stages: int = _MOST_STAGES
 
     @property
     def rows(self) -> int:
@@ -55,22 +51,27 @@ class Settings(NamedTuple):
         spare = (self.launch_registers - _PRODUCER_REGISTERS) // self.groups // 8 * 8
         return min(self.launch_registers + spare, _MOST_REGISTERS)
 
+    def together(self, form: Form) -> int:
+        """The tiles that a group multiplies at once."""
+        return 1 if form.scales_sums else self.tiles
+
     def chunk(self, form: Form) -> int:
         if not form.decodes:
             return self.step
-        roomy = self.spare_registers(form) >= 100 * self.tiles
-        return self.chunk_ or (64 if roomy and self.step >= 128 else 32)
+        roomy = self.spare_registers(form) >= 100 * self.together(form)
+        return 64 if roomy and self.step >= 128 else 32
 
     def spare_registers(self, form: Form) -> int:
-        return self.registers - self.tiles * self.tokens // 2 * (1 + form.scales_sums)
+        return self.registers - (self.tiles + form.scales_sums) * self.tokens // 2
+
+    def free_registers(self, form: Form) -> int:
+        decoding = self.chunk(form) // 4 * self.together(form) * (3 if form.weights.bits == 4 else 4)
+        return self.spare_registers(form) - _BUSY_REGISTERS - decoding * form.decodes
 
     def fits(self, form: Form) -> bool:
         """In a multiprocessor, with registers enough that no wgmma waits for the one before."""
-        decoding = self.chunk(form) // 4 * self.tiles * (3 if form.weights.bits == 4 else 4)
-        token_scales = self.tokens // 4 * form.scales_tokens
-        needed = _BUSY_REGISTERS + decoding * form.decodes + token_scales
         return (
-            self.spare_registers(form) >= needed
+            self.free_registers(form) >= 8 * form.scales_tokens
             and self.tokens // 2 + _BUSY_REGISTERS <= self.launch_registers
             and self.memory(form)[0] >= _LEAST_STAGES
         )
@@ -84,7 +85,7 @@ class Settings(NamedTuple):
         staging = 4 * (self.rows + 4 * self.groups) * (self.staged if self.persistent else self.tokens)
         own = staging if self.persistent else 16
         room = _SHARED_BYTES // self.blocks - _RESERVED_BYTES - own
-        stages = min(room // (stage + factors + _BARRIER_BYTES), self.most_stages)
+        stages = min(room // (stage + factors + _BARRIER_BYTES), _MOST_STAGES)
         if not self.persistent and staging > stages * stage:
             stages = 0
         return stages, own + stages * (stage + factors + _BARRIER_BYTES)
@@ -99,6 +100,7 @@ class Settings(NamedTuple):
             "STAGES": stages,
             "CHUNK": self.chunk(form),
             "SPAN": min(form.span, self.step),
+            "EARLY_SCALES": self.free_registers(form) >= self.tokens // 4 * form.scales_tokens,
             "SPLIT": self.split,
             "SHARE": self.share,
             "PERSISTENT": self.persistent,
@@ -107,7 +109,6 @@ class Settings(NamedTuple):
             "REGISTERS": self.registers,
             "PRODUCER_REGISTERS": _PRODUCER_REGISTERS,
             "SHARED_BYTES": shared_bytes,
-            "EXPERIMENT": self.experiment,
         }
 
     @property
@@ -123,23 +124,12 @@ class Settings(NamedTuple):
             inner_shape=self.groups,
         )
 
-    @staticmethod
-    def of(algo: Algo, form: Form) -> "Settings | None":
-        """What `algo` stands for, if the kernel has that setting for this form."""
-        (rows, tokens), (share, _) = (sides(x) or (0, 0) for x in (algo.tile, algo.cluster))
-        cluster = algo.split_k, share, algo.swizzle == 1
-        options = itertools.product(_tilings(form, tokens) if tokens in TOKENS else (), CLUSTERS)
-        found = (tiling.clustered(*x) for tiling, x in options if x == cluster)
-        return next((x for x in found if x.rows == rows and x.algo == algo and x.fits(form)), None)
-
-    def clustered(self, split: int, share: int, persistent: bool) -> "Settings":
-        return Settings(*self[:5], split, share, persistent)
-
 
 @functools.cache
-def _tilings(form: Form, tokens: int) -> list[Settings]:
+def settings_for(form: Form) -> dict[Algo, Settings]:
     steps = [1024 // form.x.bits]
     if form.decodes:
         steps = [64] * (not form.scales_sums) + [128] + [256] * (form.weights.bits == 4)
-    tilings = (Settings(tokens, g, t, step, b) for g, t, b in _SHAPES for step in steps)
-    return [tiling for tiling in tilings if tiling.fits(form)]
+    grid = itertools.product(_TOKENS, _SHAPES, steps, _CLUSTERS)
+    settings = (Settings(n, g, t, step, b, *cluster) for n, (g, t, b), step, cluster in grid)
+    return {x.algo: x for x in settings if x.fits(form)}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from ..._errors import ArgumentError
@@ -12,38 +12,49 @@ from ..._model.card import Card
 from ..._model.dtypes import INT8
 from ..._model.problem import Problem
 from ..._model.strided import Strided, ceil_div
+from .estimate import cycles
 from .form import Form, Tile
-from .settings import CLUSTERS, Settings, _tilings
+from .settings import Settings, settings_for
 
 _SOURCE = Path(__file__).with_name("tile.cu")
 _BAND_TOKENS = 2048  # whose tiles run side by side
+_PREFETCH_BYTES = 256  # of each weight row
 
 
 class TileTable:
     def __init__(self, step: Tile, problem: Problem, card: Card) -> None:
         self.step, self.card, self.form = step, card, Form.of(step, problem.precision)
+        self.settings, self.splits = settings_for(self.form), not problem.batch_invariant
 
-        self.splits = not problem.batch_invariant
+    @cached_property
+    def _cycles(self) -> dict[Algo, float]:
+        x, weights = self.step.a, self.step.b
+        sizes = x.rows, weights.rows, x.columns, math.prod(x.batch), self.card.multiprocessors
+        return dict(zip(self.settings, cycles(self.form, *sizes)))
 
     def suggestions(self) -> Iterator[Algo]:
-        tilings = _tilings(self.form, 16 if self.step.a.rows <= 16 else 64)
-        yield tilings[-1].algo
+        yield self.algorithms(None)[0]
 
     def algorithms(self, deadline: float | None) -> list[Algo]:
-        tilings = _tilings(self.form, 16 if self.step.a.rows <= 16 else 64)
-        return [x.clustered(*c).algo for x in tilings for c in CLUSTERS if x.clustered(*c).fits(self.form) and c[0] * x.step <= self.step.a.columns]
+        useful = {ceil_div(self.step.a.rows, x): x for x in sorted({s.tokens for s in self.settings.values()}, reverse=True)}.values()
+        return sorted((a for a, x in self.settings.items() if not self._objection(x) and x.tokens in useful), key=self.cycles)
 
-    def cycles(self, algo: Algo) -> None:
+    def cycles(self, algo: Algo) -> float:
+        return self._cycles[algo]
+
+    def _objection(self, settings: Settings) -> str | None:
+        if settings.split > 1 and not self.splits:
+            return "it splits K, and batch_invariant is True"
+        if settings.split > ceil_div(self.step.a.columns, settings.step):
+            return "K is too short to be split so often"
         return None
 
     def launch(self, algo: Algo) -> tuple[Algo, Launch]:
-        settings = Settings.of(algo, self.form)
+        settings = self.settings.get(algo)
         if settings is None:
             raise ArgumentError("the tile kernel has no such setting for these types")
-        if settings.split > 1 and not self.splits:
-            raise ArgumentError("it splits K, and batch_invariant is True")
-        if settings.split > ceil_div(self.step.a.columns, settings.step):
-            raise ArgumentError("K is too short to be split so often")
+        if reason := self._objection(settings):
+            raise ArgumentError(reason)
         step, form = self.step, self.form
         launch = Launch(_SOURCE, max(len(step.out.batch), 1), architecture="a")
         launch.prelude = form.wgmma(settings.tokens)
@@ -84,7 +95,7 @@ class TileTable:
         items = down * across * math.prod(x.batch)
         launch.words |= {"token_tiles": down, "row_tiles": across}
         launch.words |= {"band": min(_BAND_TOKENS // settings.tokens, down), "items": items}
-        launch.words["prefetch_steps"] = settings.prefetch * 8 // weights.dtype.bits // settings.step
+        launch.words["prefetch_steps"] = _PREFETCH_BYTES * 8 // weights.dtype.bits // settings.step
         at_once = self.card.multiprocessors * settings.blocks // settings.share
         launch.grid = ((min(items, at_once) if settings.persistent else items) * launch.cluster, 1, 1)
 

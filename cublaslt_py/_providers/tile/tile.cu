@@ -9,6 +9,7 @@
 //   HOST_ZERO, WHOLE_ZERO   whether the zero point is a number, and whether a Half holds it
 //   SPAN                 the part of K over which no scale or zero point changes
 //   SCALES_SUMS, Sum     whether each span's sums are scaled, not the weights; their total's type
+//   EARLY_SCALES         whether registers can hold a span's scales while its sums are being made
 //   TOKENS, GROUPS, TILES   a block's tile: TOKENS of x by GROUPS x TILES x 64 weight rows
 //   STEP, STAGES, CHUNK  the part of K in a stage, their number, and the part decoded at once
 //   SPLIT, SHARE         how many blocks of a cluster split K, or else share their tokens
@@ -70,17 +71,18 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
   }
 }
 
-__device__ void release(Barrier& empty) {
+// With the condition around it, the __syncwarp would make ptxas serialize the wgmmas.
+__device__ void release(Barrier& empty, bool taken = true) {
   const uint32 lane = threadIdx.x % 32;
   __syncwarp();
-  if (SHARE == 1 && lane == 0) empty.arrive();
-  if (SHARE > 1 && lane < SHARE) empty.arrive_in(lane);
+  if (SHARE == 1 && lane == 0 && taken) empty.arrive();
+  if (SHARE > 1 && lane < SHARE && taken) empty.arrive_in(lane);
 }
 
 // Warpgroups that stop to scale their sums take the tensor cores in turn. Left alone they would
 // share them evenly, finish together, and leave them idle together.
 struct Relay {
-  static constexpr bool NEEDED = SCALES_SUMS && GROUPS > 1 && TOKENS * TILES >= 64 && !(EXPERIMENT & 1);
+  static constexpr bool NEEDED = SCALES_SUMS && GROUPS > 1 && TOKENS >= 64;
 
   __device__ static void take(int group) {
     if (NEEDED) sync_threads(RELAY_BARRIER + group, 256);
@@ -91,22 +93,25 @@ struct Relay {
   }
 };
 
-// Multiplies one stage. While a chunk's wgmmas run, the next is decoded. Unless their sums are to
-// be scaled, the last are left running, and it is the stage before that is `done` with.
-template <class Products, class Done>
+// Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
+// wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
+// and it is the stage before that is `done` with.
+template <class Done>
 __device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
-                                         Products& products, Sums<Sum>& sums, Done done) {
+                                         int first, Sums<Product, TOGETHER>& products,
+                                         Sums<Sum>& sums, Done done) {
   const Descriptor x(stage.x);
+  const int tile = group * TILES + first;
   Chunk<> chunk, next;
-  next.load(stage, factors, group, 0);
+  next.load(stage, factors, tile, 0);
 #pragma unroll
   for (int start = 0; start < STEP; start += CHUNK) {
     chunk = next;
-    if (start + CHUNK < STEP) next.load(stage, factors, group, start + CHUNK);
-    Chunk<>::Operand weights[CHUNK / DEPTH][TILES];
+    if (start + CHUNK < STEP) next.load(stage, factors, tile, start + CHUNK);
+    Chunk<>::Operand weights[CHUNK / DEPTH][TOGETHER];
 #pragma unroll
-    for (int i = 0; i < CHUNK / DEPTH * TILES; ++i) {
-      weights[i / TILES][i % TILES] = chunk.operand(i % TILES, i / TILES * DEPTH);
+    for (int i = 0; i < CHUNK / DEPTH * TOGETHER; ++i) {
+      weights[i / TOGETHER][i % TOGETHER] = chunk.operand(i % TOGETHER, i / TOGETHER * DEPTH);
     }
 #pragma unroll
     for (int k = start; k < start + CHUNK; k += DEPTH) {
@@ -115,17 +120,21 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
       if (afresh) Relay::take(group);
       if (k == start || afresh) begin_products();
 #pragma unroll
-      for (int t = 0; t < TILES; ++t) {
+      for (int t = 0; t < TOGETHER; ++t) {
         const uint64 tokens = x.at(byte / 128 * sizeof stage.x[0] + byte % 128);
         wgmma(products[t], weights[(k - start) / DEPTH][t], tokens, !afresh);
       }
       if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
         end_products();
         Relay::pass(group);
-        const SpanScales scales(factors, k / SPAN, group);
+        const bool last = k + DEPTH == STEP && first == TILES - 1;
+        SpanScales scales;
+        if (EARLY_SCALES) scales.read(factors, k / SPAN, tile);
         wait_for_products<0>();
-        if (k + DEPTH == STEP) done();
-        scales.add(sums, products);
+        if (EARLY_SCALES && last) done();
+        if (!EARLY_SCALES) scales.read(factors, k / SPAN, tile);
+        scales.add(sums[first], products[0]);
+        if (!EARLY_SCALES && last) done();
       } else if (k + DEPTH == start + CHUNK) {
         end_products();
         wait_for_products<1>();
@@ -149,17 +158,21 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
   if (group == GROUPS - 1) Relay::pass(group);
   while (true) {
     Sums<Sum> sums = {};
-    Sums<Product> span_sums = {};
+    Sums<Product, TOGETHER> span_sums = {};
     uint32 previous = 0;
     if (!SCALES_SUMS) pin(sums);
     __builtin_assume(job.steps > 0);
 #pragma unroll 1
     for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
       shared.full[turn.stage].wait(turn.parity);
-      multiply(shared.stages[turn.stage], shared.factors[turn.stage], group,
-               first_if_scaling_sums(span_sums, sums), sums, [&] {
-                 if (SCALES_SUMS || step > 0) release(shared.empty[SCALES_SUMS ? turn.stage : previous]);
-               });
+      const auto done = [&] {
+        release(shared.empty[SCALES_SUMS ? turn.stage : previous], SCALES_SUMS || step > 0);
+      };
+#pragma unroll
+      for (int first = 0; first < TILES; first += TOGETHER) {
+        multiply(shared.stages[turn.stage], shared.factors[turn.stage], group, first,
+                 first_if_scaling_sums(span_sums, sums), sums, done);
+      }
     }
     wait_for_products<0>();
     pin(sums);
