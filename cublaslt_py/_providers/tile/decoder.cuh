@@ -8,14 +8,21 @@
 
 // A whole number below 256 is a Half as it stands: a subnormal one, on a linear scale. One fused
 // multiply-add lifts it as far as a Half can and takes its zero point away, exactly. The sums are
-// multiplied by what is left over. FP4 joins in as the whole numbers 12 + 2 * value.
+// multiplied by what is left over.
 constexpr bool IS_FP4 = same<Weight, float4_e2m1fn>;
 constexpr bool IS_SIGNED = same<Weight, int8> || same<Weight, int4_t>;
 constexpr bool IS_CODED = DECODES && !is_float8<Weight>;
 constexpr float LIFT = same<Half, float16> ? 0x1p15f : 0x1p127f;
 constexpr float CODE_UNIT = same<Half, float16> ? 0x1p-9f : 0x1p-6f;
 constexpr float LEFT_OVER = !IS_CODED ? 1 : (IS_FP4 ? 0.5f : 1) / CODE_UNIT;
-constexpr int CODE_OF_ZERO = IS_FP4 ? 12 : IS_SIGNED ? 1 << (bits_of<Weight> - 1) : 0;
+constexpr int CODE_OF_ZERO = IS_SIGNED ? 1 << (bits_of<Weight> - 1) : 0;
+
+// FP4 becomes the byte 64 + 8 * value, at the end of the Half 0.5. That needs no lifting, and its
+// zero has so few bits that it can be multiplied by a scale of few bits, exactly.
+constexpr uint32 ONE_HALF = same<Half, float16> ? 0x3800 : 0x3f00;
+constexpr float FP4_ZERO = 0.5f + 16 * CODE_UNIT;
+constexpr bool SCALES_ZERO =
+    IS_FP4 && SCALES_WEIGHTS && (same<BlockScaleB, float8_e4m3fn> || same<BlockScaleB, float8_e8m0fnu>);
 
 // Both halves are the factor of row r, or of row r + 8. This costs no instruction.
 __device__ inline Pair for_row(Pair both, int lower) {
@@ -33,8 +40,9 @@ __device__ inline uint32 pick_bytes(uint32 low, uint32 high, uint32 selectors) {
 
 // Four FP4 values as a byte each. A table gives 0 where the sign is set, so each sign has its own.
 __device__ inline uint32 fp4_codes(uint32 nibbles) {
-  return pick_bytes(0x0f0e0d0c, 0x18141210, nibbles) +
-         pick_bytes(0x090a0b0c, 0x00040608, nibbles ^ 0x8888);
+  const uint32 zero = threadIdx.y;  // or ptxas would put each constant in a register afresh
+  return pick_bytes(0x4c484440 + zero, 0x70605850, nibbles) +
+         pick_bytes(0x34383c40 + zero, 0x10202830, nibbles ^ 0x8888);
 }
 
 // The codes of this lane's pair i in 16 bytes. A high nibble stays 16 times too large.
@@ -42,7 +50,7 @@ __device__ Pair code_pair(const uint32 (&words)[4], int i) {
   const uint32 t = threadIdx.x % 4;
   if constexpr (IS_FP4) {
     const uint32 nibbles = pick_bytes(words[i / 2 * 2], words[i / 2 * 2 + 1], 0x40 + 0x11 * t);
-    return pick_bytes(fp4_codes(nibbles), 0, i % 2 ? 0x4342 : 0x4140);
+    return pick_bytes(fp4_codes(nibbles), ONE_HALF + threadIdx.y, i % 2 ? 0x5352 : 0x5150);
   }
   constexpr bool nibbles = bits_of<Weight> == 4;
   Pair pair = nibbles ? pick_bytes(words[i], 0, 0x1111 * t)
@@ -57,9 +65,14 @@ template <class W = Weight>
 __device__ Pair weight_pair(const uint32 (&words)[4], int i, const RowFactors& factors, int lower) {
   const auto factor = [&](int word) { return for_row(factors.words[word], lower); };
   Pair pair;
-  if constexpr (IS_CODED) {
+  if constexpr (SCALES_ZERO) {
+    const Pair zeros = multiply_add<Half>(factors.words[0], pair_of<Half>(-FP4_ZERO, -FP4_ZERO));
+    return multiply_add<Half>(code_pair(words, i), factor(0), for_row(zeros, lower));
+  } else if constexpr (IS_FP4) {
+    pair = multiply_add<Half>(code_pair(words, i), pair_of<Half>(1, 1), pair_of<Half>(-FP4_ZERO, -FP4_ZERO));
+  } else if constexpr (IS_CODED) {
     constexpr float plain_zero = -CODE_OF_ZERO * CODE_UNIT;
-    const Pair lift = pair_of<Half>(LIFT, is_integer<W> && bits_of<W> == 4 ? LIFT / 16 : LIFT);
+    const Pair lift = pair_of<Half>(LIFT, bits_of<W> == 4 ? LIFT / 16 : LIFT);
     pair = multiply_add<Half>(code_pair(words, i), lift,
                               HAS_ZERO ? factor(ZERO_WORD) : pair_of<Half>(plain_zero, plain_zero));
   } else {
