@@ -49,21 +49,36 @@ __device__ RowFactors row_factors(const float (&scales)[2], const float (&zeros)
   return factors;
 }
 
+// FP4 has so many scales that they are converted two at a time.
+template <class T = BlockScaleB>
+__device__ Pair byte_scales(const RowScales (&rows)[2], int span) {
+  const int i = span * RowScales::COUNT / SPANS;
+  const uint32 first = rows[0].values.words[i / 4], second = rows[1].values.words[i / 4];
+  if constexpr (same<T, float8_e4m3fn>) {
+    return dequantized_pair<Half, T>(__byte_perm(first, second, i % 4 < 2 ? 0x5140 : 0x7362), i % 2);
+  } else {
+    // 0 stands for a subnormal. 255 comes out infinite, which less its multiple is NaN.
+    Pair exponents = __byte_perm(first, second, 0x4400 + 0x1111 * (i % 4)) << 7 & 0x7f807f80;
+    asm("max.u16x2 %0, %0, %1;" : "+r"(exponents) : "r"(0x00400040));
+    return exponents;
+  }
+}
+
 // By one warp. All reads come before the first use, so that it waits for memory once.
 __device__ void load_factors(const Arguments& in, const Job& job, uint32 step, Factors& factors) {
   constexpr int PAIRS = FACTOR_WORDS ? ROWS / 64 : 0;
   constexpr int OWN_TOKENS = present<BlockScaleA> ? (TOKENS + 31) / 32 : 0;
   const uint32 lane = threadIdx.x % 32;
   const Batch batch = job.indices(in);
-  RowScales scales[2 * PAIRS + 1];
-  RowZeros zeros[2 * PAIRS + 1];
+  RowScales scales[PAIRS + 1][2];
+  RowZeros zeros[PAIRS + 1][2];
   TokenScales tokens[OWN_TOKENS + 1];
 #pragma unroll
   for (int i = 0; i < 2 * PAIRS; ++i) {
     const int in_stage = i / 2 * 64 + lane / 8 * 16 + i % 2 * 8 + lane % 8;
     const uint32 row = min(job.weight_row(in, in_stage), uint32(in.n) - 1);
-    scales[i].read(in.block_scale_b, batch, row, step, in.k);
-    zeros[i].read(in.zero_b, batch, row, step, in.k);
+    scales[i / 2][i % 2].read(in.block_scale_b, batch, row, step, in.k);
+    zeros[i / 2][i % 2].read(in.zero_b, batch, row, step, in.k);
   }
 #pragma unroll
   for (int i = 0; i < OWN_TOKENS; ++i) {
@@ -73,10 +88,11 @@ __device__ void load_factors(const Arguments& in, const Job& job, uint32 step, F
   const float host_zero = in.host_zero.re;
 #pragma unroll
   for (int i = 0; i < PAIRS * SPANS; ++i) {
-    const int r = i / SPANS * 2, span = i % SPANS;
-    factors.rows[span][16 * r + lane] =
-        row_factors({scales[r].at(span, 1), scales[r + 1].at(span, 1)},
-                    {zeros[r].at(span, host_zero), zeros[r + 1].at(span, host_zero)});
+    const int r = i / SPANS, span = i % SPANS;
+    factors.rows[span][32 * r + lane] =
+        SCALES_ZERO ? RowFactors{byte_scales(scales[r], span)}
+                    : row_factors({scales[r][0].at(span, 1), scales[r][1].at(span, 1)},
+                                  {zeros[r][0].at(span, host_zero), zeros[r][1].at(span, host_zero)});
   }
 #pragma unroll
   for (int i = 0; i < OWN_TOKENS * SPANS; ++i) {
