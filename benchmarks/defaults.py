@@ -39,15 +39,16 @@ ALL_LAYERS = (*LLAMA_LAYERS, *QWEN_LAYERS, *SMALL_LAYERS)
 SOME_LAYERS = (*LLAMA_LAYERS, (1024, 4096), (2304, 768))
 # Kinds, layers, batch sizes, and how many of the tile kernel's settings are timed for each.
 SHEETS = (
-    (("int4",), ALL_LAYERS, (1, 8, 16, 32, 64, 96, 128, 192, 256, 384, 1024), 18),
-    (("FP8",), ALL_LAYERS, (16, 32, 48, 64, 128, 256, 512, 1024), 16),
-    (("FP8 by FP8",), SOME_LAYERS, (1, 16, 32, 64, 128, 256, 512, 4096), 20),
-    (("float16 by int4", "MXFP4", "NVFP4", "int8", "uint4, zeros"), LLAMA_LAYERS, (8, 16, 32, 64, 128, 256, 1024), 12),
-    (("bf16",), ALL_LAYERS, (1, 8, 16, 32, 64, 128, 1024), 8),
-    (("int8 by int8", "FP8, row scales"), SOME_LAYERS, (16, 32, 64, 128, 512, 4096), 10),
-    (("int4", "FP8"), LLAMA_LAYERS, (4096,), 8),
+    (("int4",), (*LLAMA_LAYERS, *QWEN_LAYERS, *SMALL_LAYERS[:2]), (16, 32, 64, 128, 256, 512, 1024), 8),
+    (("bf16",), ALL_LAYERS, (1, 8, 16, 32, 64, 128), 4),
+    (("FP8 by FP8",), SOME_LAYERS, (1, 16, 64, 128, 256, 512), 7),
+    (("int8 by int8", "FP8, row scales"), SOME_LAYERS, (1, 8, 16, 64, 128, 512), 4),
+    (("MXFP4", "NVFP4"), (*LLAMA_LAYERS, QWEN_LAYERS[0]), (8, 16, 32, 64, 128, 256, 1024), 7),
+    (("int8", "uint4, zeros", "float16 by int4"), LLAMA_LAYERS, (8, 16, 32, 64, 128, 256, 1024), 5),
+    (("bf16", "int8 by int8"), (LLAMA_LAYERS[0], (14336, 4096), (2304, 768)), (1024, 4096), 8),
+    (("int4",), (*LLAMA_LAYERS, *QWEN_LAYERS), (4, 8), 3),
 )
-VARIETY = 1.01  # on a setting's estimate, for each trait of each one that is already chosen
+VARIETY = 1.007  # on a setting's estimate, for each trait of each one that is already chosen
 
 operand = cache(random_operand)
 
@@ -83,10 +84,10 @@ def contenders(cell: Cell, count: int, submit: Any) -> dict[lt.Algo, Future[byte
             continue
         if name == "tile":
             algos = varied(table, count)
-        elif cell.m == 1 and cell.kind in ("int4", "bf16"):
+        elif cell.m == 8 and cell.kind == "bf16" and (cell.n, cell.k) in QWEN_LAYERS:
             algos = table.algorithms(None)
         else:
-            algos = list(table.suggestions()) * (cell.m <= 64)
+            algos = list(table.suggestions()) * (cell.m <= 16)
         found |= {algo: submit(table.launch(algo)[1].kernel) for algo in algos}
     return found
 

@@ -22,13 +22,16 @@ constexpr int CODE_OF_ZERO = IS_SIGNED ? 1 << (bits_of<Weight> - 1) : 0;
 constexpr uint32 ONE_HALF = same<Half, float16> ? 0x3800 : 0x3f00;
 constexpr float FP4_ZERO = 0.5f + 16 * CODE_UNIT;
 constexpr bool SCALES_ZERO =
-    IS_FP4 && SCALES_WEIGHTS && (same<BlockScaleB, float8_e4m3fn> || same<BlockScaleB, float8_e8m0fnu>);
+    IS_FP4 && SCALES_WEIGHTS &&
+    (same<BlockScaleB, float8_e4m3fn> || same<BlockScaleB, float8_e8m0fnu>);
 
 // Both halves are the factor of row r, or of row r + 8. This costs no instruction.
 __device__ inline Pair for_row(Pair both, int lower) {
   Pair pair;
-  if (lower) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(pair) : "r"(both));
-  if (!lower) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(pair) : "r"(both));
+  if (lower)
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(pair) : "r"(both));
+  if (!lower)
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(pair) : "r"(both));
   return pair;
 }
 
@@ -69,7 +72,8 @@ __device__ Pair weight_pair(const uint32 (&words)[4], int i, const RowFactors& f
     const Pair zeros = multiply_add<Half>(factors.words[0], pair_of<Half>(-FP4_ZERO, -FP4_ZERO));
     return multiply_add<Half>(code_pair(words, i), factor(0), for_row(zeros, lower));
   } else if constexpr (IS_FP4) {
-    pair = multiply_add<Half>(code_pair(words, i), pair_of<Half>(1, 1), pair_of<Half>(-FP4_ZERO, -FP4_ZERO));
+    pair = multiply_add<Half>(code_pair(words, i), pair_of<Half>(1, 1),
+                              pair_of<Half>(-FP4_ZERO, -FP4_ZERO));
   } else if constexpr (IS_CODED) {
     constexpr float plain_zero = -CODE_OF_ZERO * CODE_UNIT;
     const Pair lift = pair_of<Half>(LIFT, bits_of<W> == 4 ? LIFT / 16 : LIFT);

@@ -5,8 +5,9 @@
 #include "decoder.cuh"
 #include "schedule.cuh"
 
-constexpr int ACROSS = GROUP_COLUMNS / WIDTH, LINES = 128 / ACROSS;  // threads, by columns and tokens
-constexpr int GAP = LINES * SPLIT;  // between a thread's tokens; the blocks of a split take turns
+constexpr int ACROSS = GROUP_COLUMNS / WIDTH,
+              LINES = 128 / ACROSS;  // threads, by columns and tokens
+constexpr int GAP = LINES * SPLIT;   // between a thread's tokens; the blocks of a split take turns
 constexpr int PASSES = (STAGED_TOKENS + GAP - 1) / GAP;
 constexpr int MOST_AT_ONCE = (WIDTH == 1 ? 8 : 4) / HALVES;
 constexpr int AT_ONCE = PASSES < MOST_AT_ONCE ? PASSES : MOST_AT_ONCE;  // so that waits overlap
@@ -100,7 +101,8 @@ __device__ void write_tile(const Arguments& in, const Schedule& schedule, const 
 #pragma unroll 1
   for (int first = 0; first < tokens; first += STAGED_TOKENS) {
     // Whoever last read this memory is done: the warpgroup, or all that read the stages.
-    PERSISTENT ? sync_threads(GROUP_BARRIER + group, 128) : sync_threads(CONSUMERS_BARRIER, 128 * GROUPS);
+    PERSISTENT ? sync_threads(GROUP_BARRIER + group, 128)
+               : sync_threads(CONSUMERS_BARRIER, 128 * GROUPS);
     stage_sums(staging, sums, first);
     if (SPLIT > 1) publish_shared();
     SPLIT > 1 ? sync_cluster() : sync_threads(GROUP_BARRIER + group, 128);

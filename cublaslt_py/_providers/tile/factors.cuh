@@ -12,7 +12,8 @@ struct GridRow {
 
   Packed<T, COUNT> values;
 
-  __device__ void read(const Matrix<T, RUNS>& grid, Batch batch, uint32 row, uint32 step, uint32 k) {
+  __device__ void read(const Matrix<T, RUNS>& grid, Batch batch, uint32 row, uint32 step,
+                       uint32 k) {
     if constexpr (present<T>) {
       const uint32 column = step * STEP >> COLUMN_SHIFT, columns = ((k - 1) >> COLUMN_SHIFT) + 1;
       const Run run = grid.template run<COUNT>(batch, row >> ROW_SHIFT, column, columns);
@@ -36,7 +37,7 @@ __device__ RowFactors row_factors(const float (&scales)[2], const float (&zeros)
   float whole[2], fraction[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    constexpr float least = -CODE_OF_ZERO, most = least + (1 << bits_of<Weight>) - 1;
+    constexpr float least = -CODE_OF_ZERO, most = least + (1 << bits_of<Weight>)-1;
     const float nearest = HAS_FRACTION ? fminf(fmaxf(rintf(zeros[i]), least), most) : zeros[i];
     whole[i] = (least - nearest) * CODE_UNIT;
     fraction[i] = (nearest - zeros[i]) * CODE_UNIT * (SCALES_WEIGHTS ? scales[i] : 1);
@@ -45,7 +46,8 @@ __device__ RowFactors row_factors(const float (&scales)[2], const float (&zeros)
   if constexpr (SCALES_WEIGHTS) factors.words[0] = pair_of<Half>(scales[0], scales[1]);
   if constexpr (ZERO_WORD == 2) memcpy(factors.words, scales, sizeof scales);
   if constexpr (HAS_ZERO) factors.words[ZERO_WORD] = pair_of<Half>(whole[0], whole[1]);
-  if constexpr (HAS_FRACTION) factors.words[ZERO_WORD + 1] = pair_of<Half>(fraction[0], fraction[1]);
+  if constexpr (HAS_FRACTION)
+    factors.words[ZERO_WORD + 1] = pair_of<Half>(fraction[0], fraction[1]);
   return factors;
 }
 
@@ -55,7 +57,8 @@ __device__ Pair byte_scales(const RowScales (&rows)[2], int span) {
   const int i = span * RowScales::COUNT / SPANS;
   const uint32 first = rows[0].values.words[i / 4], second = rows[1].values.words[i / 4];
   if constexpr (same<T, float8_e4m3fn>) {
-    return dequantized_pair<Half, T>(__byte_perm(first, second, i % 4 < 2 ? 0x5140 : 0x7362), i % 2);
+    return dequantized_pair<Half, T>(__byte_perm(first, second, i % 4 < 2 ? 0x5140 : 0x7362),
+                                     i % 2);
   } else {
     // 0 stands for a subnormal. 255 comes out infinite, which less its multiple is NaN.
     Pair exponents = __byte_perm(first, second, 0x4400 + 0x1111 * (i % 4)) << 7 & 0x7f807f80;
@@ -64,42 +67,51 @@ __device__ Pair byte_scales(const RowScales (&rows)[2], int span) {
   }
 }
 
-// By one warp. All reads come before the first use, so that it waits for memory once.
-__device__ void load_factors(const Arguments& in, const Job& job, uint32 step, Factors& factors) {
-  constexpr int PAIRS = FACTOR_WORDS ? ROWS / 64 : 0;
-  constexpr int OWN_TOKENS = present<BlockScaleA> ? (TOKENS + 31) / 32 : 0;
-  const uint32 lane = threadIdx.x % 32;
-  const Batch batch = job.indices(in);
+// A lane's share of a step's factors. All reads come before the first use, so that its warp waits
+// for memory once.
+struct StepFactors {
+  static constexpr int PAIRS = FACTOR_WORDS ? ROWS / 64 : 0;
+  static constexpr int OWN_TOKENS = present<BlockScaleA> ? (TOKENS + 31) / 32 : 0;
+
+  uint32 lane = threadIdx.x % 32;
   RowScales scales[PAIRS + 1][2];
   RowZeros zeros[PAIRS + 1][2];
   TokenScales tokens[OWN_TOKENS + 1];
+
+  __device__ StepFactors(const Arguments& in, const Job& job, uint32 step) {
+    const Batch batch = job.indices(in);
 #pragma unroll
-  for (int i = 0; i < 2 * PAIRS; ++i) {
-    const int in_stage = i / 2 * 64 + lane / 8 * 16 + i % 2 * 8 + lane % 8;
-    const uint32 row = min(job.weight_row(in, in_stage), uint32(in.n) - 1);
-    scales[i / 2][i % 2].read(in.block_scale_b, batch, row, step, in.k);
-    zeros[i / 2][i % 2].read(in.zero_b, batch, row, step, in.k);
-  }
+    for (int i = 0; i < 2 * PAIRS; ++i) {
+      const int in_stage = i / 2 * 64 + lane / 8 * 16 + i % 2 * 8 + lane % 8;
+      const uint32 row = min(job.weight_row(in, in_stage), uint32(in.n) - 1);
+      scales[i / 2][i % 2].read(in.block_scale_b, batch, row, step, in.k);
+      zeros[i / 2][i % 2].read(in.zero_b, batch, row, step, in.k);
+    }
 #pragma unroll
-  for (int i = 0; i < OWN_TOKENS; ++i) {
-    const uint32 token = min(job.token + 32 * i + lane, uint32(in.shape.rows) - 1);
-    tokens[i].read(in.block_scale_a, batch, token, step, in.k);
+    for (int i = 0; i < OWN_TOKENS; ++i) {
+      const uint32 token = min(job.token + 32 * i + lane, uint32(in.shape.rows) - 1);
+      tokens[i].read(in.block_scale_a, batch, token, step, in.k);
+    }
   }
-  const float host_zero = in.host_zero.re;
+
+  __device__ void store(const Arguments& in, Factors& factors) const {
+    const float host_zero = in.host_zero.re;
 #pragma unroll
-  for (int i = 0; i < PAIRS * SPANS; ++i) {
-    const int r = i / SPANS, span = i % SPANS;
-    factors.rows[span][32 * r + lane] =
-        SCALES_ZERO ? RowFactors{byte_scales(scales[r], span)}
-                    : row_factors({scales[r][0].at(span, 1), scales[r][1].at(span, 1)},
-                                  {zeros[r][0].at(span, host_zero), zeros[r][1].at(span, host_zero)});
-  }
+    for (int i = 0; i < PAIRS * SPANS; ++i) {
+      const int r = i / SPANS, span = i % SPANS;
+      factors.rows[span][32 * r + lane] =
+          SCALES_ZERO
+              ? RowFactors{byte_scales(scales[r], span)}
+              : row_factors({scales[r][0].at(span, 1), scales[r][1].at(span, 1)},
+                            {zeros[r][0].at(span, host_zero), zeros[r][1].at(span, host_zero)});
+    }
 #pragma unroll
-  for (int i = 0; i < OWN_TOKENS * SPANS; ++i) {
-    const int token = i / SPANS * 32 + lane, span = i % SPANS;
-    if (token < TOKENS) factors.tokens[span][token] = tokens[i / SPANS].at(span, 1);
+    for (int i = 0; i < OWN_TOKENS * SPANS; ++i) {
+      const int token = i / SPANS * 32 + lane, span = i % SPANS;
+      if (token < TOKENS) factors.tokens[span][token] = tokens[i / SPANS].at(span, 1);
+    }
   }
-}
+};
 
 // What a thread's sums over one span and tile are multiplied by.
 struct SpanScales {
@@ -115,10 +127,11 @@ struct SpanScales {
     }
 #pragma unroll
     for (int i = 0; present<BlockScaleA> && i < TOKENS / 4; ++i) {
-      const float2 pair = reinterpret_cast<const float2*>(factors.tokens[span])[i / 2 * 4 + threadIdx.x % 4];
+      const float2 pair =
+          reinterpret_cast<const float2*>(factors.tokens[span])[i / 2 * 4 + threadIdx.x % 4];
       tokens[i] = (i % 2 ? pair.y : pair.x) * (JOINED ? rows[0] : 1);
     }
-    if (present<BlockScaleA> && EARLY_SCALES) pin(tokens);
+    if (present<BlockScaleA>) pin(tokens);
   }
 
   __device__ void add(Sum (&sums)[TOKENS / 2], Product (&own)[TOKENS / 2]) const {

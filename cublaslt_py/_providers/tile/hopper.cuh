@@ -52,11 +52,6 @@ __device__ inline void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// As sync_threads, for those that need not wait.
-__device__ inline void signal_threads(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
 // Of the cluster's threads that have not exited. It hands over only what was published.
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
@@ -122,7 +117,9 @@ struct Descriptor {
   __device__ explicit Descriptor(const void* start)
       : sixteenths(shared_address(start) % (1 << 18) / 16) {}
 
-  __device__ uint64 at(int bytes) const { return 1ULL << 62 | 64ULL << 32 | (sixteenths + bytes / 16); }
+  __device__ uint64 at(int bytes) const {
+    return 1ULL << 62 | 64ULL << 32 | (sixteenths + bytes / 16);
+  }
 };
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;"); }

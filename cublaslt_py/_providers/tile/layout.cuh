@@ -14,8 +14,8 @@ constexpr int X_BOXES = STEP * sizeof(X) / 128, ROW_BYTES = STEP * bits_of<Weigh
 // Sums that are to be scaled need a second set of registers, which a warpgroup's tiles share.
 constexpr int TOGETHER = SCALES_SUMS ? 1 : TILES;
 constexpr int SPANS = STEP / SPAN, CLUSTER = SPLIT * SHARE;
-// For sync_threads: one for all consumers, then two kinds with one for each warpgroup.
-constexpr int CONSUMERS_BARRIER = 1, GROUP_BARRIER = 2, RELAY_BARRIER = 2 + GROUPS;
+// For sync_threads: one for all consumers, then one for each warpgroup.
+constexpr int CONSUMERS_BARRIER = 1, GROUP_BARRIER = 2;
 
 constexpr bool HAS_ZERO = present<ZeroB> || HOST_ZERO;
 constexpr bool HAS_FRACTION = HAS_ZERO && !WHOLE_ZERO;

@@ -32,8 +32,10 @@ struct Schedule {
     const uint32 height = PERSISTENT ? min(band, down - top) : down, within = place - top * across;
     const uint32 row_tile = within / height * SHARE + rank % SHARE;
     const uint32 steps = (uint32(in.k) + STEP - 1) / STEP;
-    const uint32 part = rank % SPLIT, first = steps * part / SPLIT, end = steps * (part + 1) / SPLIT;
-    return {batch, (top + within % height) * TOKENS, row_tile * (ROWS / HALVES), first, end - first};
+    const uint32 part = rank % SPLIT, first = steps * part / SPLIT,
+                 end = steps * (part + 1) / SPLIT;
+    return {batch, (top + within % height) * TOKENS, row_tile * (ROWS / HALVES), first,
+            end - first};
   }
 };
 

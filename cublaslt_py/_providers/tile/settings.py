@@ -8,9 +8,9 @@ from ..._model.algo import Algo
 from ..._model.strided import round_up
 from .form import Form
 
-_TOKENS = (8, *range(16, 257, 16))
+_TOKENS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 176, 192, 224, 256)
 # Groups, their tiles, and blocks to a multiprocessor.
-_SHAPES = ((1, 1, 1), (1, 1, 2), (1, 1, 3), (1, 2, 2), (2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1), (4, 1, 1))
+_SHAPES = ((1, 1, 1), (1, 1, 2), (2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1), (4, 1, 1))
 # Split, share, and whether blocks are persistent.
 _CLUSTERS = (*((split, 1, False) for split in (1, 2, 3, 4, 6, 8)), (1, 1, True), (1, 2, True))
 
@@ -64,14 +64,13 @@ class Settings(NamedTuple):
     def spare_registers(self, form: Form) -> int:
         return self.registers - (self.tiles + form.scales_sums) * self.tokens // 2
 
-    def free_registers(self, form: Form) -> int:
-        decoding = self.chunk(form) // 4 * self.together(form) * (3 if form.weights.bits == 4 else 4)
-        return self.spare_registers(form) - _BUSY_REGISTERS - decoding * form.decodes
-
     def fits(self, form: Form) -> bool:
         """In a multiprocessor, with registers enough that no wgmma waits for the one before."""
+        decoding = self.chunk(form) // 4 * self.together(form) * (3 if form.weights.bits == 4 else 4)
+        token_scales = self.tokens // 4 * form.scales_tokens
+        needed = _BUSY_REGISTERS + decoding * form.decodes + token_scales
         return (
-            self.free_registers(form) >= 8 * form.scales_tokens
+            self.spare_registers(form) >= needed
             and self.tokens // 2 + _BUSY_REGISTERS <= self.launch_registers
             and self.memory(form)[0] >= _LEAST_STAGES
         )
@@ -100,7 +99,6 @@ class Settings(NamedTuple):
             "STAGES": stages,
             "CHUNK": self.chunk(form),
             "SPAN": min(form.span, self.step),
-            "EARLY_SCALES": self.free_registers(form) >= self.tokens // 4 * form.scales_tokens,
             "SPLIT": self.split,
             "SHARE": self.share,
             "PERSISTENT": self.persistent,
@@ -132,4 +130,9 @@ def settings_for(form: Form) -> dict[Algo, Settings]:
         steps = [64] * (not form.scales_sums) + [128] + [256] * (form.weights.bits == 4)
     grid = itertools.product(_TOKENS, _SHAPES, steps, _CLUSTERS)
     settings = (Settings(n, g, t, step, b, *cluster) for n, (g, t, b), step, cluster in grid)
-    return {x.algo: x for x in settings if x.fits(form)}
+    return {x.algo: x for x in settings if x.fits(form) and _ever_wins(x, form)}
+
+
+def _ever_wins(settings: Settings, form: Form) -> bool:
+    needless_short_step = form.decodes and settings.step == 64 and settings.tokens < 128
+    return not needless_short_step and not (settings.persistent and settings.blocks > 1)

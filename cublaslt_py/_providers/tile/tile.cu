@@ -9,7 +9,6 @@
 //   HOST_ZERO, WHOLE_ZERO   whether the zero point is a number, and whether a Half holds it
 //   SPAN                 the part of K over which no scale or zero point changes
 //   SCALES_SUMS, Sum     whether each span's sums are scaled, not the weights; their total's type
-//   EARLY_SCALES         whether registers can hold a span's scales while its sums are being made
 //   TOKENS, GROUPS, TILES   a block's tile: TOKENS of x by GROUPS x TILES x 64 weight rows
 //   STEP, STAGES, CHUNK  the part of K in a stage, their number, and the part decoded at once
 //   SPLIT, SHARE         how many blocks of a cluster split K, or else share their tokens
@@ -19,8 +18,10 @@
 #include "epilogue.cuh"
 #include "factors.cuh"
 
-// Waiting for scales takes as long as waiting for weights, so warps take turns.
-constexpr int PRODUCERS = !HAS_FACTORS ? 1 : STAGES < 4 ? STAGES : 4;
+// Waiting for scales takes as long as waiting for weights, so warps take turns at them. Where the
+// consumers decode, a warp gets few cycles, and the first does nothing but keep the copies going.
+constexpr int COPIERS = DECODES || !HAS_FACTORS;
+constexpr int CONVERTERS = !HAS_FACTORS ? 0 : STAGES < 4 - COPIERS ? STAGES : 4 - COPIERS;
 
 // Keeps memory busy while the kernel before this one ends. The L2 is coherent, so this reads
 // nothing early: what that kernel writes later replaces what is fetched here.
@@ -49,22 +50,25 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
   uint32 whose = 0;
   while (true) {
     for (uint32 step = job.first_step; step < job.first_step + job.steps; ++step) {
-      if (whose == warp) {
-        Barrier& full = shared.full[turn.stage];
-        shared.empty[turn.stage].wait(turn.parity ^ 1);
+      Barrier& full = shared.full[turn.stage];
+      const auto wait_until_empty = [&] { shared.empty[turn.stage].wait(turn.parity ^ 1); };
+      if (warp == (COPIERS ? 0 : whose)) {
+        wait_until_empty();
         if (is_elected()) {
           full.expect(sizeof(Stage));
           load_weights(in, job, step, shared.stages[turn.stage], full);
           load_rows(in, job, step, schedule.rank, shared.stages[turn.stage], full);
-          if (!HAS_FACTORS) full.arrive();
-        }
-        if constexpr (HAS_FACTORS) {
-          load_factors(in, job, step, shared.factors[turn.stage]);
           full.arrive();
         }
       }
+      if (HAS_FACTORS && warp == COPIERS + whose) {
+        const StepFactors factors(in, job, step);
+        wait_until_empty();
+        factors.store(in, shared.factors[turn.stage]);
+        full.arrive();
+      }
       turn.advance();
-      if (++whose == PRODUCERS) whose = 0;
+      if (++whose == CONVERTERS) whose = 0;
     }
     if (!schedule.advance(in)) return;
     job = schedule.job(in);
@@ -79,20 +83,6 @@ __device__ void release(Barrier& empty, bool taken = true) {
   if (SHARE > 1 && lane < SHARE && taken) empty.arrive_in(lane);
 }
 
-// Warpgroups that stop to scale their sums take the tensor cores in turn. Left alone they would
-// share them evenly, finish together, and leave them idle together.
-struct Relay {
-  static constexpr bool NEEDED = SCALES_SUMS && GROUPS > 1 && TOKENS >= 64;
-
-  __device__ static void take(int group) {
-    if (NEEDED) sync_threads(RELAY_BARRIER + group, 256);
-  }
-
-  __device__ static void pass(int group) {
-    if (NEEDED) signal_threads(RELAY_BARRIER + (group + 1) % GROUPS, 256);
-  }
-};
-
 // Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
 // wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
 // and it is the stage before that is `done` with.
@@ -103,6 +93,7 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
   const Descriptor x(stage.x);
   const int tile = group * TILES + first;
   Chunk<> chunk, next;
+  SpanScales scales;
   next.load(stage, factors, tile, 0);
 #pragma unroll
   for (int start = 0; start < STEP; start += CHUNK) {
@@ -117,7 +108,7 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
     for (int k = start; k < start + CHUNK; k += DEPTH) {
       const bool afresh = SCALES_SUMS && k % SPAN == 0;
       const int byte = k * sizeof(X);
-      if (afresh) Relay::take(group);
+      if (afresh) scales.read(factors, k / SPAN, tile);  // later, it would queue behind the wgmmas
       if (k == start || afresh) begin_products();
 #pragma unroll
       for (int t = 0; t < TOGETHER; ++t) {
@@ -126,15 +117,9 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
       }
       if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
         end_products();
-        Relay::pass(group);
-        const bool last = k + DEPTH == STEP && first == TILES - 1;
-        SpanScales scales;
-        if (EARLY_SCALES) scales.read(factors, k / SPAN, tile);
         wait_for_products<0>();
-        if (EARLY_SCALES && last) done();
-        if (!EARLY_SCALES) scales.read(factors, k / SPAN, tile);
+        if (k + DEPTH == STEP && first == TILES - 1) done();
         scales.add(sums[first], products[0]);
-        if (!EARLY_SCALES && last) done();
       } else if (k + DEPTH == start + CHUNK) {
         end_products();
         wait_for_products<1>();
@@ -153,9 +138,9 @@ __device__ auto& first_if_scaling_sums(A& a, B& b) {
   }
 }
 
-__device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared& shared, int group) {
+__device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared& shared,
+                        int group) {
   Turn turn;
-  if (group == GROUPS - 1) Relay::pass(group);
   while (true) {
     Sums<Sum> sums = {};
     Sums<Product, TOGETHER> span_sums = {};
@@ -182,7 +167,6 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
     if (!schedule.advance(in)) break;
     job = schedule.job(in);
   }
-  if (group == 0) Relay::take(group);
   if (CLUSTER > 1) sync_cluster();  // the others may still use this block's memory
 }
 
@@ -194,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
   const Schedule schedule;
   const Job job = schedule.job(in);
   if (warp == 4 * GROUPS && threadIdx.x % 32 < STAGES) {
-    shared.full[threadIdx.x % 32].start(HAS_FACTORS ? 32 : 1);
+    shared.full[threadIdx.x % 32].start(1 + 32 * HAS_FACTORS);
     shared.empty[threadIdx.x % 32].start(4 * GROUPS * SHARE);
     publish_barriers();
   }
@@ -203,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
   wait_for_predecessor();
   if (warp >= 4 * GROUPS) {
     give_registers<PRODUCER_REGISTERS>();
-    if (warp % 4 < PRODUCERS) produce(in, schedule, job, shared, warp % 4);
+    if (warp % 4 < COPIERS + CONVERTERS) produce(in, schedule, job, shared, warp % 4);
   } else {
     take_registers<REGISTERS>();
     consume(in, schedule, job, shared, warp / 4);
