@@ -16,7 +16,7 @@ _CLUSTERS = (*((split, 1, False) for split in (1, 2, 3, 4, 6, 8)), (1, 1, True),
 
 # Of a multiprocessor.
 _SHARED_BYTES, _RESERVED_BYTES, _REGISTERS = 228 << 10, 1024, 65536
-_PRODUCER_REGISTERS, _MOST_REGISTERS = 40, 232
+_MOST_REGISTERS = 232
 _BUSY_REGISTERS = 30  # for addresses and counters
 _LEAST_STAGES, _MOST_STAGES = 3, 16
 _BARRIER_BYTES = 16  # for a stage
@@ -45,10 +45,13 @@ class Settings(NamedTuple):
     def launch_registers(self) -> int:
         return _REGISTERS // (128 * (self.groups + 1) * self.blocks) // 8 * 8
 
-    @property
-    def registers(self) -> int:
+    def producer_registers(self, form: Form) -> int:
+        """A warp holds all of a stage's scales while it waits."""
+        return 72 if self.rows * self.step >= 4096 * form.span else 40
+
+    def registers(self, form: Form) -> int:
         """A consumer's, once the producer has given up what it can."""
-        spare = (self.launch_registers - _PRODUCER_REGISTERS) // self.groups // 8 * 8
+        spare = (self.launch_registers - self.producer_registers(form)) // self.groups // 8 * 8
         return min(self.launch_registers + spare, _MOST_REGISTERS)
 
     def together(self, form: Form) -> int:
@@ -62,7 +65,7 @@ class Settings(NamedTuple):
         return 64 if roomy and self.step >= 128 else 32
 
     def spare_registers(self, form: Form) -> int:
-        return self.registers - (self.tiles + form.scales_sums) * self.tokens // 2
+        return self.registers(form) - (self.tiles + form.scales_sums) * self.tokens // 2
 
     def fits(self, form: Form) -> bool:
         """In a multiprocessor, with registers enough that no wgmma waits for the one before."""
@@ -104,8 +107,8 @@ class Settings(NamedTuple):
             "PERSISTENT": self.persistent,
             "STAGED": self.staged,
             "BLOCKS": self.blocks,
-            "REGISTERS": self.registers,
-            "PRODUCER_REGISTERS": _PRODUCER_REGISTERS,
+            "REGISTERS": self.registers(form),
+            "PRODUCER_REGISTERS": self.producer_registers(form),
             "SHARED_BYTES": shared_bytes,
         }
 
