@@ -14,6 +14,7 @@ def _describe(device: int) -> dict[str, Any]:
         "FP8": card.has_fp8,
         "FP8 row, column and 128-block scales": card.has_fp8_vector_scales,
         "decode kernel by default": card.is_hopper,
+        "tile kernel": card.is_hopper,
     }
     return {
         "name": card.name,

@@ -15,7 +15,7 @@ def check_decode(backend):
         pytest.skip("the decode kernel is the default only on Hopper")
 
     def check(x, weight, **options):
-        result = backend.check(x, weight, transpose_b=True, **options)
+        result = backend.check(x, weight, transpose_b=True, provider="decode", **options)
         assert backend.kinds == ["decode"]
         return result
 
@@ -107,7 +107,7 @@ def test_nan_and_infinity_stay_in_their_own_row_and_column(torch):
 
 
 def test_every_default_is_in_the_table():
-    for by_load in (*table._FASTEST.values(), table._MORE_ROWS):
+    for by_load in (*table._FASTEST.values(), table._ELSEWHERE):
         for settings in by_load.values():
             assert (*settings, 512) in table._SETTINGS.values()
 
@@ -146,16 +146,16 @@ def test_when_it_is_not_used(backend, inputs):
         {"a": x[:4], "b": weight.T.copy()},
     ):
         backend.check(**arguments)
-        assert "gemm" in backend.kinds
+        assert "decode" not in backend.kinds
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("weight_type", ["bfloat16", "int8"])
-@pytest.mark.parametrize("m", [3, 13, 50])
+@pytest.mark.parametrize("m", [3, 13])
 def test_the_settings_for_wide_layers(torch, weight_type, m):
     """Small integers keep every sum exact."""
     x = torch.randint(-3, 4, (m, 4096 + 48), device="cuda").bfloat16()
-    for n in (4090, 6002, 9000):
+    for n in (4090, 6002, 9000, 20002):
         weight = torch.randint(-3, 4, (n, x.shape[1]), device="cuda")
         gate, up = (x.float() @ weight.float().T).chunk(2, dim=-1)
         stored = weight.to(getattr(torch, weight_type))

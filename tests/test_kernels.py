@@ -1,5 +1,6 @@
 """Compiling the kernels with NVRTC, which needs no GPU, and their cache on disk."""
 
+import itertools
 import re
 
 import numpy as np
@@ -10,7 +11,7 @@ from support.inputs import Inputs
 import cublaslt_py as lt
 from cublaslt_py._kernels import compiler
 
-NAMES = ["pack", "finish", "quantize", "decode"]
+NAMES = ["pack", "finish", "quantize", "decode", "tile"]
 ELF = b"\x7fELF"
 
 
@@ -25,16 +26,19 @@ def kernels():
     """One specialisation of each. The simulated backend compiles every one that a test plans."""
     backend, inputs, launches = Simulated(), Inputs(), []
     weight, scale = inputs.values((64, 256), "fp4"), inputs.scales((64, 16), "e4m3")
-    for rows in (4, 200):
-        x = inputs.values((rows, 256))
-        backend.check(x, weight.T, scale_b=scale.T, epilogue="swiglu", out_dtype="e4m3")
+    x = inputs.values((4, 256))
+    for provider in ("decode", "tile", "cublaslt"):
+        backend.check(x, weight.T, provider, scale_b=scale.T, epilogue="swiglu", out_dtype="e4m3")
         launches += backend.launches
     backend.quantize(x, "e5m2", block=(1, 128))
     return {launch.path.stem: launch.kernel for launch in (*launches, *backend.launches)}
 
 
-@pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 0)], ids=str)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [("tile", (9, 0)), *itertools.product(NAMES[:-1], [(8, 0), (9, 0), (10, 0)])],
+    ids=str,
+)
 def test_kernels_compile(kernels, name, capability):
     image = compiler.cubin(kernels[name], capability)
     assert image.startswith(ELF)
@@ -83,7 +87,7 @@ def test_a_new_m_needs_no_other_kernel(a_is_column_major):
     for m in (129, 130, 132, 200, 256):
         a = inputs.values((m, 64), "e5m2")
         a = np.asfortranarray(a) if a_is_column_major else a
-        backend.check(a, b, epilogue="silu")
+        backend.check(a, b, "cublaslt", epilogue="silu")
         assert backend.kinds == ["pack", "pack", "gemm", "finish"]
         needed.add(tuple(launch.kernel for launch in backend.launches))
     assert len(needed) == 1

@@ -62,7 +62,10 @@ def test_weights_of_every_kind(check_tile, inputs, x_type, weight_type, block, s
 )
 def test_scaled_rows(check_tile, inputs, x_type, weight_type, x_block, weight_block, precision):
     for m, n, k, epilogue in ((257, 264, 1040, None), (33, 2 * 200, 416, "swiglu")):
-        x, weights = inputs.values((m, k), x_type), inputs.weights((n, k), weight_type, weight_block)
+        x, weights = (
+            inputs.values((m, k), x_type),
+            inputs.weights((n, k), weight_type, weight_block),
+        )
         weights["b"] = beside_nans(weights["b"])
         scale_a = inputs.scales(scale_shape((m, k), x_block), around=1 / 64)
         options = {"epilogue": epilogue, "precision": precision, "out_dtype": "bf16"}
@@ -109,7 +112,9 @@ def test_batches(check_tile, inputs, batch, shared):
     check_tile(call.pop("a"), **call, out=out)
 
 
-@pytest.mark.parametrize("layout", [{"offset": 1}, {"column_major": True}, {"flipped": True}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{"offset": 1}, {"column_major": True}, {"flipped": True}], ids=str
+)
 def test_rows_that_the_copy_engine_cannot_read_are_packed(backend, check_tile, inputs, layout):
     x = laid_out(inputs.values((40, 256), "bf16"), **layout)
     check_tile(x, **inputs.weights((72, 256), "int4", (1, 128)))

@@ -49,9 +49,14 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         type=re.compile,
         default="",
         metavar="REGEX",
-        help="in host, decode, quantized and routes, run only the parts whose names match",
+        help="in host, decode, quantized, defaults and routes, run only the parts that match",
     )
-    add("--record", type=Path, metavar="FILE", help="in defaults, append every time to this file")
+    add(
+        "--record",
+        type=Path,
+        metavar="FILE",
+        help="in defaults, append every time to this .gz file",
+    )
     add("--quick", action="store_true", help="shrink soak, exactness and tuning to a smoke run")
     add("--minilm", default="sentence-transformers/all-MiniLM-L6-v2", help="its name or folder")
     options = parser.parse_intermixed_args(arguments)

@@ -17,7 +17,10 @@ class Algo:
 
     For the provider "cublaslt" the fields are cuBLASLt's configuration attributes. For "decode",
     `tile` is weight rows by rows of `a`, `split_k` the warps that share K, `stages` the loads that
-    each makes at once, and `custom` the bytes of each weight row fetched ahead.
+    each makes at once, and `custom` the bytes of each weight row fetched ahead. For "tile", `tile`
+    is the same, `stages` the part of K in a stage, `split_k` the blocks that share K, `cluster`
+    those that share rows of `a`, `inner_shape` a block's warpgroups, `custom` the blocks that fit a
+    multiprocessor, and `swizzle` 1 if a block takes many tiles.
     """
 
     provider: str

@@ -2,4 +2,10 @@
 
 from . import cublaslt, decode, tile
 
-PROVIDERS = (decode.PROVIDER, tile.PROVIDER, cublaslt.PROVIDER, cublaslt.CAUTIOUS_PROVIDER)
+PROVIDERS = (
+    decode.PROVIDER,
+    cublaslt.AT_ITS_BEST,
+    tile.PROVIDER,
+    cublaslt.PROVIDER,
+    cublaslt.CAUTIOUS_PROVIDER,
+)

@@ -19,6 +19,7 @@ PLAUSIBLE = 2.0  # times the best estimate; the rest is not timed
 DOUBT = 1.4  # on the estimate, for each reason to distrust it
 CUTOFF = 1.1  # times the best so far; what is slower gets no second look
 OUTCLASSED = 1.2  # times the best so far; a provider whose suggestions are slower gets no more
+TRAILING_SHARE = 0.25  # of the screening, for any other provider that is not ahead
 SAME_TILE_PENALTY = 1.06  # on the estimate, for each earlier variant of a tile
 NEIGHBOUR_PENALTY = 1.004  # on a candidate's time, for each of its neighbours already tried
 
@@ -85,11 +86,13 @@ def search(
 def shortlist(estimate: Estimate, suggested: Sequence[Algo], table: Sequence[Algo]) -> list[Algo]:
     """The plausible algorithms, likeliest first, with many tiles before many variants of one."""
     estimates = [(estimate(algo), algo) for algo in table]
-    least = min((cycles for cycles, _ in estimates if cycles is not None), default=1.0)
+    least: dict[str, float] = {}  # by provider, since each has a model of its own
+    for cycles, algo in estimates:
+        least[algo.provider] = min(least.get(algo.provider, math.inf), cycles or math.inf)
     # The kinds of kernel that the heuristic passes over are mostly those made for older cards.
     favoured = {(algo.provider, algo.id) for algo in suggested}
     guesses = {
-        algo: (DOUBT if cycles is None else cycles / least)
+        algo: (DOUBT if cycles is None else cycles / least[algo.provider])
         * (1 if (algo.provider, algo.id) in favoured else DOUBT)
         for cycles, algo in estimates
     }
@@ -113,17 +116,20 @@ def _screen(
     times: dict[Algo, float] = {}
     longest_wait: dict[str, float] = {}  # by provider, since one has to compile its kernels
     fastest: dict[str, float] = {}  # by provider
+    allowance = collections.defaultdict[str, float](lambda: TRAILING_SHARE * (ends - clock()))
     for algo in _candidates(suggested, plausible, times):
         start, wait = clock(), longest_wait.get(algo.provider, 0)
         if times and start >= ends:
             break
         times[algo] = math.inf
         best = min(fastest.values(), default=math.inf)
-        hopeless = algo not in suggested and fastest.get(algo.provider, 0) > OUTCLASSED * best
+        tolerated = OUTCLASSED if allowance[algo.provider] > wait else 1
+        hopeless = algo not in suggested and fastest.get(algo.provider, 0) > tolerated * best
         if (start + wait < ends and not hopeless) or len(times) == 1:
             times[algo] = judge.glance(algo, cutoff=CUTOFF * best)
             fastest[algo.provider] = min(fastest.get(algo.provider, math.inf), times[algo])
             longest_wait[algo.provider] = max(wait, clock() - start)
+            allowance[algo.provider] -= clock() - start
     return times
 
 

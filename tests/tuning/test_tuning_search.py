@@ -108,6 +108,19 @@ def test_a_provider_that_is_far_behind_gets_no_more_time():
     assert set(gpu.timed) == {DEFAULT, RIVAL, compiled[0]}
 
 
+def test_a_provider_that_is_a_little_behind_leaves_the_time_to_the_others():
+    compiled = [algo(provider="decode", tile="160x64", custom=custom) for custom in range(8)]
+    gpu = FakeGpu(lambda x: 1.1 if x.provider == "decode" else 1)
+    gpu.search(seconds=8, suggested=compiled[:1], table=[*compiled, *TABLE])
+    assert len(set(gpu.timed) & set(compiled)) == 2
+
+
+def test_estimates_are_compared_within_a_provider():
+    other = algo(provider="tile")
+    listed = shortlist(lambda x: 1 if x == other else 100, [DEFAULT, other], [DEFAULT, other])
+    assert set(listed) == {DEFAULT, other}
+
+
 def test_a_short_table_ends_early():
     gpu = FakeGpu(times({RIVAL: 0.5}))
     assert gpu.search(seconds=100, table=[DEFAULT, RIVAL]).algo == RIVAL

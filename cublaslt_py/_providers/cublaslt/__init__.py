@@ -1,10 +1,37 @@
 """cuBLASLt, which takes any problem, between steps that pack and finish."""
 
+from ..._model.card import Card
+from ..._model.dtypes import FP8, INT8
+from ..._model.problem import Problem
+from ..._model.steps import Recipe
+from ..._model.strided import VECTOR_BYTES
 from ..provider import Provider
+from . import fp8
 from .route import Route
 from .table import CublasTable
 
+
+def _is_at_its_best(problem: Problem, card: Card) -> bool:
+    """On large products of types that it multiplies as they are. Measured on Hopper."""
+    m, n, k, a = problem.m, problem.n, problem.k, problem.a
+    if a.dtype.bits != problem.b.dtype.bits or a.dtype is INT8:
+        return False
+    if problem.batch_invariant:  # the choice must not depend on M
+        return a.dtype not in FP8 and not any(problem.block_scales)
+    route = Route(problem, card, Recipe(), cautious=False)
+    if route.dequantized:
+        return False
+    if a.dtype in FP8:
+        by_row = not route.native_blocks and not fp8.per_tensor(problem)
+        return m > 64 and problem.batches * m * n * k > (14e9 if by_row else 8e9)
+    # Few rows leave the card idle unless K is split, which it does at a higher cost.
+    few = m <= 32 or (m <= 128 and m * n <= 64 * max(k, 4096))
+    plain_rows = not a.batch and a.strides[-1] == 1 and a.row_alignment >= VECTOR_BYTES
+    return route.fuses_everything() and not (few and plain_rows)
+
+
 PROVIDER = Provider("cublaslt", lambda *x: Route(*x, cautious=False).add_steps(), CublasTable)
+AT_ITS_BEST = PROVIDER._replace(should_run=_is_at_its_best)
 # Where that gets no algorithm: an aligned product and nothing else. Which it is would depend on M.
 CAUTIOUS_PROVIDER = PROVIDER._replace(
     can_run=lambda problem, _: not problem.batch_invariant,

@@ -35,7 +35,7 @@ def takes_block_scales(problem: Problem, card: Card) -> bool:
 
 def fuses_scales(problem: Problem, card: Card, out: DType, blocks: bool) -> bool:
     """Whether cuBLASLt can apply the scales itself, and then write `out`."""
-    if not blocks and _per_tensor(problem):
+    if not blocks and per_tensor(problem):
         to_fp8 = out is E4M3 and E5M2 not in (problem.a.dtype, problem.b.dtype)
         return to_fp8 or out in (*HALVES, FLOAT32)
     return out in (*HALVES, FLOAT32) and (
@@ -66,7 +66,7 @@ def with_scales(gemm: Gemm, problem: Problem, blocks: bool, recipe: Recipe) -> G
         scale_a, dq_scale = Scale(dq_scale, (WHOLE, WHOLE)), None
     elif dq_scale and scale_b is None:
         scale_b, dq_scale = Scale(dq_scale, (WHOLE, WHOLE)), None
-    block = (1, 128) if blocks else (WHOLE, WHOLE) if _per_tensor(problem) else (1, WHOLE)
+    block = (1, 128) if blocks else (WHOLE, WHOLE) if per_tensor(problem) else (1, WHOLE)
     block_b = (128, 128) if scale_b and scale_b.block[0] == 128 else block
     if scale_a and dq_scale:
         product = recipe.temporary(FLOAT32, scale_a.values.shape, padded=False)
@@ -107,7 +107,7 @@ def per_batch(gemm: Gemm) -> list[Gemm]:
     ]
 
 
-def _per_tensor(problem: Problem) -> bool:
+def per_tensor(problem: Problem) -> bool:
     return all(scale is None or scale.per_tensor for scale in (problem.scale_a, problem.scale_b))
 
 

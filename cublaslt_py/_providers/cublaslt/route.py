@@ -65,6 +65,14 @@ class Route:
         recipe.steps += self._launches(replace(gemm, out=product))
         recipe.steps.append(Finish(self._why_finish(dtype, rest), product, problem.out, rest))
 
+    def fuses_everything(self) -> bool:
+        """Whether one of the fast kernels writes the result, with no pass after it."""
+        out, (dtype, _, rest) = self.problem.out, self._split_formula()
+        aligned = (
+            _is_dense(out, VECTOR_BYTES) and self.problem.n * dtype.itemsize % VECTOR_BYTES == 0
+        )
+        return aligned and rest == Terms() and dtype is out.dtype
+
     def _dequantized_type(self) -> DType | None:
         """What the operands become, where cuBLASLt cannot multiply them as they are."""
         problem = self.problem

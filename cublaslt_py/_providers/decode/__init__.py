@@ -34,16 +34,14 @@ def _can_run(problem: Problem, card: Card) -> bool:
 
 
 def _is_faster(problem: Problem, card: Card) -> bool:
-    """Measured on Hopper only."""
-    m, n, k = problem.m, problem.n, problem.k
-    small = m * n * max(k, 512) <= 10**8
-    if problem.a.dtype.bits != problem.b.dtype.bits:  # cuBLASLt needs them dequantized first
-        return card.is_hopper and (m <= 96 or small)
-    if not card.is_hopper or (n < 1536 and k > 6144):  # K is not split between multiprocessors
-        return False
-    # Past 8 rows, large weights win only if their tiles keep most multiprocessors busy to the end.
+    """Than the tile kernel. Measured on Hopper only."""
+    m, n, k, bits = problem.m, problem.n, problem.k, (problem.a.dtype.bits, problem.b.dtype.bits)
+    tiny = max(m, 8) * n * max(k, 512) <= 10**7  # where the host's time is what counts
     waves = n / 16 / card.multiprocessors
-    return small or m <= 8 or (m <= 16 and (n * k <= 10**7 or waves / math.ceil(waves) >= 0.8))
+    # It does not split K between multiprocessors, so long rows need them all busy to the end.
+    spreads = k * bits[1] <= 8 * 4096 or waves / math.ceil(waves) >= 0.8
+    most_rows = 16 if (bits == (16, 8) and waves <= 3) or (bits == (16, 16) and waves > 8) else 8
+    return card.is_hopper and (tiny or (spreads and m <= most_rows and not problem.block_scales[0]))
 
 
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:

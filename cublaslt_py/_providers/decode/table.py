@@ -14,7 +14,7 @@ from ..._model.dtypes import BFLOAT16, FLOAT16, DType
 from ..._model.problem import GATES, Problem
 from ..._model.scales import Scale, is_exact_in_16_bits
 from ..._model.steps import ProviderStep
-from ..._model.strided import Strided, ceil_div, round_up
+from ..._model.strided import Strided, ceil_div
 
 
 class Decode(ProviderStep):
@@ -42,6 +42,7 @@ def _algo(settings: Settings) -> Algo:
 _SOURCE = Path(__file__).with_name("decode.cu")
 _STEP_BYTES = 64  # of a weight row
 _SHARED_SUMS = 96  # tiles x token tiles x warps whose sums fill a block's 48 KiB
+# Four token tiles are never offered, but tuning files hold them.
 _GRID = itertools.product((1, 2, 3, 4), (1, 2, 4), (4, 8, 16), (1, 2, 4), (512, 2048))
 _SETTINGS = {
     _algo(s): s
@@ -62,15 +63,15 @@ _FASTEST: dict[tuple[int, int, int], _ByLoad] = {
         3: (1, 1, 16, 1),
         inf: (1, 1, 8, 4),
     },
-    (16, 16, 16): {1: (1, 2, 16, 4), 2: (1, 2, 8, 4), 3: (3, 2, 8, 2), inf: (1, 2, 4, 4)},
+    (16, 16, 16): {2: (1, 2, 8, 4), inf: (1, 2, 4, 4)},
     (8, 8, 8): {1: (1, 1, 16, 4), 2: (1, 1, 16, 2), 3: (1, 1, 16, 1), inf: (1, 1, 8, 2)},
-    (8, 8, 16): {1: (1, 2, 16, 4), 2: (1, 2, 8, 4), 10: (1, 2, 16, 1), inf: (1, 2, 4, 4)},
     (16, 8, 8): {1: (1, 1, 16, 4), 2: (1, 1, 8, 4), 3: (1, 1, 16, 1), inf: (1, 1, 8, 2)},
     (16, 8, 16): {1: (1, 2, 16, 4), 2: (1, 2, 16, 1), 3: (1, 2, 8, 2), inf: (2, 2, 8, 1)},
     (16, 4, 8): {1: (1, 1, 16, 2), 2: (1, 1, 16, 1), 3: (1, 1, 8, 2), inf: (2, 1, 8, 1)},
-    (16, 4, 16): {1: (1, 2, 8, 4), 2: (2, 2, 16, 1), 3: (3, 2, 16, 1), inf: (4, 2, 4, 1)},
 }
-_MORE_ROWS: _ByLoad = {1: (1, 2, 16, 2), 2: (2, 2, 8, 2), 4: (1, 4, 8, 2), inf: (2, 4, 4, 2)}
+_ELSEWHERE: _ByLoad = {
+    inf: (1, 2, 8, 4)
+}  # where the tile kernel is faster, on all but tiny products
 
 
 def half_for(x: Strided, weights: Strided, scale: Scale | None) -> DType:
@@ -83,12 +84,13 @@ def half_for(x: Strided, weights: Strided, scale: Scale | None) -> DType:
 class DecodeTable:
     def __init__(self, step: Decode, problem: Problem, card: Card) -> None:
         self.step, self.card = step, card
+        self.token_tiles = 1 if step.a.rows <= 8 else 2
 
     def suggestions(self) -> Iterator[Algo]:
         x, weights = self.step.a, self.step.b
         result_tiles = ceil_div(weights.rows, 16) * ceil_div(x.rows, 16)
         load = result_tiles / self.card.multiprocessors
-        by_load = _FASTEST.get((x.dtype.bits, weights.dtype.bits, round_up(x.rows, 8)), _MORE_ROWS)
+        by_load = _FASTEST.get((x.dtype.bits, weights.dtype.bits, 8 * self.token_tiles), _ELSEWHERE)
         tiles, token_tiles, warps, stages = by_load[min(most for most in by_load if most >= load)]
         steps = ceil_div(x.columns * weights.dtype.bits, 8 * _STEP_BYTES)
         while stages > 1 and warps * stages >= 2 * steps:  # or a short K leaves warps idle
@@ -97,9 +99,7 @@ class DecodeTable:
         yield _algo(Settings(tiles, token_tiles, warps, stages, prefetch_bytes))
 
     def algorithms(self, deadline: float | None) -> list[Algo]:
-        needed = ceil_div(self.step.a.rows, 8)
-        useful = (needed,) if needed <= 2 else (2, 4)
-        return [algo for algo, settings in _SETTINGS.items() if settings.token_tiles in useful]
+        return [algo for algo, x in _SETTINGS.items() if x.token_tiles == self.token_tiles]
 
     def cycles(self, algo: Algo) -> None:
         return None

@@ -1,4 +1,4 @@
-"""The tile kernel, for any number of rows on Hopper: when it can take a problem, and should."""
+"""The tile kernel, for any number of rows on Hopper: when it can take a problem."""
 
 from ..._model.card import Card
 from ..._model.dtypes import FP8, HALVES, INT8, INT32
@@ -41,10 +41,6 @@ def _keeps_rows_invariant(problem: Problem) -> bool:
     return not any(problem.b.strides[:-2]) and not (scale_a and 1 < scale_a.block[0] < problem.m)
 
 
-def _is_faster(problem: Problem, card: Card) -> bool:
-    return problem.a.dtype.bits != problem.b.dtype.bits
-
-
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
     a = problem.a
     if not _is_readable(a):
@@ -64,4 +60,4 @@ def _is_readable(matrix: Strided) -> bool:
 
 
 _NEEDS = "Hopper, types of up to 16 bits, and aligned weights stored (N, K)"
-PROVIDER = Provider("tile", _add_steps, TileTable, _can_run, _is_faster, _NEEDS)
+PROVIDER = Provider("tile", _add_steps, TileTable, _can_run, needs=_NEEDS)

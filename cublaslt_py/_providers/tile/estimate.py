@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._model.dtypes import FP4, FP8
+from ..._model.dtypes import FP4
 from .form import Form
 from .settings import settings_for
 
@@ -16,84 +16,130 @@ _USABLE_BY_LARGE_CLUSTERS = 0.88  # of the multiprocessors; pairs are always at 
 
 
 class Costs(NamedTuple):
-    """In cycles, as `benchmarks/fit.py` finds them from times on an H200."""
+    """Mostly in cycles, as `benchmarks/fit.py` finds them from times on an H200."""
 
     # Of a multiprocessor, for a tile of 64 weight rows.
-    product: float = 0.5  # a token in a wgmma
-    operand: float = 8  # a wgmma's weights, from shared memory
-    integer: float = 2.0  # decoding a column
-    fp8: float = 2.81
-    fp4: float = 2.4
-    factors: float = 10  # a word, for a span
-    scaled_sum: float = 0.5  # a token, for a span
-    token_scale: float = 0.8
-    stored: float = 16  # a token
-    staged: float = 16  # the same in a persistent block
-    added: float = 1.82  # and more in a split
+    product: float = 0.531  # a token in a wgmma
+    operand: float = 8.37  # a wgmma's weights, from shared memory
+    decoded: float = 2.38  # a column
+    decoded_fp4: float = 2.52
+    factor: float = 10.9  # a word, for a span
+    scaled_sum: float = 0.677  # a token, for a span
+    token_scale: float = 0.575
+    stored: float = 11.4  # a token
+    staged: float = 13.3  # the same in a persistent block
+    added: float = 6.17  # and more in a split
     # Of a multiprocessor, for a byte.
-    cached_byte: float = 0.012
-    shared_saving: float = 0.25
-    streamed_byte: float = 0.062  # with all of them reading
-    lone_byte: float = 0.0105  # of weights, with few reading
+    cached_byte: float = 0.0141
+    streamed_byte: float = 0.0619  # with all of them reading
+    lone_byte: float = 0.0137  # of weights, with few reading
+    short_rows: float = 0.573  # the share more for these two, if a stage takes half a cache line
+    rereading: float = 0.141  # the same, if several blocks read each weight
     # Waits that another group's work can hide.
-    own_product: float = 0.3
-    own_decoding: float = 0.424
-    own_scaling: float = 1
-    chunk: float = 62.6
-    step: float = 101.0
-    span: float = 33.0
-    copy: float = 1070.0  # over the stages
-    factor_read: float = 105.0
+    own_product: float = 0.427
+    own_scaling: float = 1.6
+    chunk: float = 127
+    step: float = 50.4
+    copy: float = 443  # over the stages
+    factor_read: float = 215
     # Once.
-    tile: float = 400.0
-    split: float = 521.0
-    part: float = 252.0
-    cluster: float = 672.0
-    persistence: float = 259.0
-    launch: float = 816.0
-    crowding: float = 600.0  # for a block that could have others beside it
-    piling: float = 0.1
+    tile: float = 1630
+    split: float = 319
+    part: float = 273
+    sharing: float = 976
+    persistence: float = 217
+    crowding: float = 1340  # for a block that leaves no room for the next kernel's
+    piling: float = 0.057  # how far blocks fill one multiprocessor while another is idle
+    piling_clusters: float = 0.647  # the same, for clusters of over two
     # The power of the norm in which things that run at once add up.
-    work_power: float = 1.9
-    memory_power: float = 5.9
+    work_power: float = 1.73
+    load_power: float = 4.22
+    memory_power: float = 3.88
+
+
+class Fields(NamedTuple):
+    """Of all of a form's settings."""
+
+    tokens: Array
+    groups: Array
+    tiles: Array
+    step: Array
+    blocks: Array
+    split: Array
+    share: Array
+    persistent: Array
 
 
 @functools.cache
-def _per_step(form: Form, cost: Costs) -> tuple[Array, ...]:
-    """The settings as columns, and what a step takes of a multiprocessor, or else waits for."""
-    rows = [(*x, x.memory(form)[0], x.chunk(form)) for x in settings_for(form).values()]
-    tokens, groups, tiles, step, blocks, split, share, persistent, stages, chunk = np.array(rows, float).T.copy()
+def fields_of(form: Form) -> Fields:
+    return Fields(*np.array(list(settings_for(form).values()), float).T.copy())
+
+
+class _Block(NamedTuple):
+    """What does not depend on the product's size, for every setting."""
+
+    work: Array  # what a step takes of a multiprocessor
+    loads: Array  # and of its path to the L2
+    waits: Array  # and how long it takes alone
+    weight_bytes: Array
+    slowness: Array  # of reading them
+    starting: Array
+    ending: Array
+
+
+@functools.cache
+def _block(form: Form, cost: Costs) -> _Block:
+    tokens, groups, tiles, step, blocks, split, share, persistent = fields_of(form)
+    listed = settings_for(form).values()
+    stages, chunk = np.array([(x.memory(form)[0], x.chunk(form)) for x in listed]).T
     count, wgmmas, spans = groups * tiles, step * form.x.bits / 256, np.maximum(step / form.span, 1)
-    decoding = cost.fp4 if form.weights is FP4 else cost.fp8 if form.weights in FP8 else cost.integer
+    row_bytes = step * form.weights.bits / 8
+
     products = count * wgmmas * tokens * cost.product
-    operands = count * step * decoding if form.decodes else count * wgmmas * cost.operand
-    operands += count * spans * form.row_words * cost.factors
-    scaling = count * spans * tokens * (cost.scaled_sum + cost.token_scale * form.scales_tokens) * form.scales_sums
-    x_bytes, weight_bytes = step * tokens * form.x.bits / 8, step * count * 8 * form.weights.bits
-    loads = (x_bytes * (1 - cost.shared_saving * (share - 1)) + weight_bytes) * cost.cached_byte
-    work = _norm(cost.work_power, products, operands, loads) + scaling
-    own = (cost.own_product * products + cost.own_decoding * operands + cost.own_scaling * scaling) / groups
-    own += cost.step + cost.chunk * step / chunk + cost.span * spans * tiles * form.scales_sums
-    waits = _norm(4, own, cost.copy / stages, cost.factor_read * bool(form.row_words))
-    ending = tokens * count * (np.where(persistent, cost.staged, cost.stored) + cost.added * (split > 1) / split**0.5)
-    starting = cost.tile + cost.split * (split > 1) + cost.part * split + cost.cluster * (share - 1)
-    starting += cost.persistence * persistent + cost.crowding / blocks
-    return tokens, 64 * count * share, step, blocks, split, share, persistent, work, waits, ending, starting, weight_bytes
+    column = cost.decoded_fp4 if form.weights is FP4 else cost.decoded
+    operands = count * (step * column if form.decodes else wgmmas * cost.operand)
+    operands += count * spans * form.row_words * cost.factor
+    scaled_sum = form.scales_sums * cost.scaled_sum + form.scales_tokens * cost.token_scale
+    scaling = count * spans * tokens * scaled_sum
+    own = (cost.own_product * products + cost.own_scaling * scaling) / groups
+    own += cost.step + cost.chunk * step / chunk
+
+    starting = cost.tile + cost.split * (split > 1) + cost.part * split + cost.sharing * (share - 1)
+    written = np.where(persistent, cost.staged, cost.stored) + cost.added * (split > 1) / split**0.5
+    return _Block(
+        work=_norm(cost.work_power, products, operands) + scaling,
+        loads=(step * tokens * form.x.bits / 8 + 64 * count * row_bytes) * cost.cached_byte,
+        waits=_norm(4, own, cost.copy / stages, cost.factor_read * bool(form.row_words)),
+        weight_bytes=64 * count * row_bytes,
+        slowness=1 + cost.short_rows * (row_bytes < 128),
+        starting=starting + cost.persistence * persistent + cost.crowding / blocks,
+        ending=tokens * count * written,
+    )
 
 
-def cycles(form: Form, m: int, n: int, k: int, batches: int, multiprocessors: int, cost: Costs = Costs()) -> Array:
-    tokens, rows, step, blocks, split, share, persistent, work, waits, ending, starting, weight_bytes = _per_step(form, cost)
+def cycles(
+    form: Form, m: int, n: int, k: int, batches: int, multiprocessors: int, cost: Costs
+) -> Array:
+    """In the order of `settings_for(form)`."""
+    block = _block(form, cost)
+    tokens, groups, tiles, step, blocks, split, share, persistent = fields_of(form)
     down = np.ceil(m / tokens)
-    items = down * np.ceil(n / rows) * share * split * batches
+    items = down * np.ceil(n / (64 * groups * tiles * share)) * share * split * batches
     usable = multiprocessors * np.where(split > 2, _USABLE_BY_LARGE_CLUSTERS, 1)
     waves = np.ceil(items / (usable * blocks))
-    each = np.maximum(np.ceil(items / multiprocessors), waves)
-    each += (waves * blocks - each) * (split > 1) * cost.piling
-    steps = np.ceil(np.ceil(k / step) / split)
-    running = steps * _norm(4, each * work, waves * waits, each * weight_bytes * cost.lone_byte / down)
+    busiest = np.maximum(np.ceil(items / multiprocessors), waves)  # a multiprocessor's blocks
+    piling = np.where(split > 2, cost.piling_clusters, cost.piling)
+    busiest += (waves * blocks - busiest) * piling * np.minimum(items / multiprocessors, 1)
+
+    slowness = block.slowness + cost.rereading * (down > 1)
+    reading = block.weight_bytes * cost.lone_byte * slowness
+    busy = busiest * _norm(cost.load_power, block.work, block.loads, reading)
+    running = np.ceil(np.ceil(k / step) / split) * _norm(4, busy, waves * block.waits)
     streaming = batches * k * n * form.weights.bits / 8 * cost.streamed_byte / multiprocessors
-    return _norm(cost.memory_power, running, streaming) + np.sqrt(each * waves) * ending + np.where(persistent, 1, waves) * starting + cost.launch
+    starting = np.where(persistent, 1, waves) * block.starting
+    ending = np.sqrt(busiest * waves) * block.ending
+    return starting + _norm(cost.memory_power, running, streaming * slowness) + ending
 
 
 def _norm(power: float, *parts: Array | float) -> Array:
-    return sum(part**power for part in parts) ** (1 / power)
+    return np.asarray(sum(part**power for part in parts)) ** (1 / power)

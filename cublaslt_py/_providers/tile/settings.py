@@ -69,7 +69,8 @@ class Settings(NamedTuple):
 
     def fits(self, form: Form) -> bool:
         """In a multiprocessor, with registers enough that no wgmma waits for the one before."""
-        decoding = self.chunk(form) // 4 * self.together(form) * (3 if form.weights.bits == 4 else 4)
+        copies = 3 if form.weights.bits == 4 else 4
+        decoding = self.chunk(form) // 4 * self.together(form) * copies
         token_scales = self.tokens // 4 * form.scales_tokens
         needed = _BUSY_REGISTERS + decoding * form.decodes + token_scales
         return (
@@ -84,7 +85,8 @@ class Settings(NamedTuple):
         spans = max(self.step // form.span, 1)
         for_rows = spans * self.rows * 2 * form.row_words or 8
         factors = round_up(for_rows + (spans * self.tokens * 4 if form.scales_tokens else 8), 16)
-        staging = 4 * (self.rows + 4 * self.groups) * (self.staged if self.persistent else self.tokens)
+        staged = self.staged if self.persistent else self.tokens
+        staging = 4 * (self.rows + 4 * self.groups) * staged
         own = staging if self.persistent else 16
         room = _SHARED_BYTES // self.blocks - _RESERVED_BYTES - own
         stages = min(room // (stage + factors + _BARRIER_BYTES), _MOST_STAGES)
@@ -138,4 +140,5 @@ def settings_for(form: Form) -> dict[Algo, Settings]:
 
 def _ever_wins(settings: Settings, form: Form) -> bool:
     needless_short_step = form.decodes and settings.step == 64 and settings.tokens < 128
-    return not needless_short_step and not (settings.persistent and settings.blocks > 1)
+    cramped = settings.blocks > 1 and (settings.persistent or settings.tokens > 128)
+    return not needless_short_step and not cramped

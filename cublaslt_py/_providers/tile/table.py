@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
+
 from ..._errors import ArgumentError
 from ..._kernels.launch import Launch, runs_of
 from ..._model.algo import Algo
@@ -12,7 +14,7 @@ from ..._model.card import Card
 from ..._model.dtypes import INT8
 from ..._model.problem import Problem
 from ..._model.strided import Strided, ceil_div
-from .estimate import cycles
+from .estimate import Array, Costs, cycles, fields_of
 from .form import Form, Tile
 from .settings import Settings, settings_for
 
@@ -25,36 +27,39 @@ class TileTable:
     def __init__(self, step: Tile, problem: Problem, card: Card) -> None:
         self.step, self.card, self.form = step, card, Form.of(step, problem.precision)
         self.settings, self.splits = settings_for(self.form), not problem.batch_invariant
+        x, weights = step.a, step.b
+        self.sizes = x.rows, weights.rows, x.columns, math.prod(x.batch), card.multiprocessors
+        fields = fields_of(self.form)
+        allowed = fields.split <= self._most_parts(fields.step)
+        self.estimates = np.where(allowed, cycles(self.form, *self.sizes, Costs()), np.inf)
+
+    def suggestions(self) -> Iterator[Algo]:
+        yield list(self.settings)[self.estimates.argmin()]
+
+    def algorithms(self, deadline: float | None) -> list[Algo]:
+        """Of the sizes of tile that need equally many for M, the smallest alone."""
+        sizes = sorted({x.tokens for x in self.settings.values()}, reverse=True)
+        useful = {ceil_div(self.step.a.rows, size): size for size in sizes}.values()
+        listed = (algo for algo, x in self.settings.items() if x.tokens in useful)
+        return sorted((algo for algo in listed if self.cycles(algo) < np.inf), key=self.cycles)
 
     @cached_property
     def _cycles(self) -> dict[Algo, float]:
-        x, weights = self.step.a, self.step.b
-        sizes = x.rows, weights.rows, x.columns, math.prod(x.batch), self.card.multiprocessors
-        return dict(zip(self.settings, cycles(self.form, *sizes)))
-
-    def suggestions(self) -> Iterator[Algo]:
-        yield self.algorithms(None)[0]
-
-    def algorithms(self, deadline: float | None) -> list[Algo]:
-        useful = {ceil_div(self.step.a.rows, x): x for x in sorted({s.tokens for s in self.settings.values()}, reverse=True)}.values()
-        return sorted((a for a, x in self.settings.items() if not self._objection(x) and x.tokens in useful), key=self.cycles)
+        return dict(zip(self.settings, self.estimates.tolist(), strict=True))
 
     def cycles(self, algo: Algo) -> float:
         return self._cycles[algo]
 
-    def _objection(self, settings: Settings) -> str | None:
-        if settings.split > 1 and not self.splits:
-            return "it splits K, and batch_invariant is True"
-        if settings.split > ceil_div(self.step.a.columns, settings.step):
-            return "K is too short to be split so often"
-        return None
+    def _most_parts(self, step: Array | int) -> Array | int:
+        return np.ceil(self.step.a.columns / step) if self.splits else 1
 
     def launch(self, algo: Algo) -> tuple[Algo, Launch]:
         settings = self.settings.get(algo)
         if settings is None:
             raise ArgumentError("the tile kernel has no such setting for these types")
-        if reason := self._objection(settings):
-            raise ArgumentError(reason)
+        if settings.split > self._most_parts(settings.step):
+            cause = "K is too short" if self.splits else "batch_invariant is True"
+            raise ArgumentError(f"it splits K {settings.split} ways, and {cause}")
         step, form = self.step, self.form
         launch = Launch(_SOURCE, max(len(step.out.batch), 1), architecture="a")
         launch.prelude = form.wgmma(settings.tokens)
@@ -80,7 +85,9 @@ class TileTable:
 
     def _add_operands(self, launch: Launch, settings: Settings) -> None:
         x, weights = map(_with_one_batch_axis, (self.step.a, self.step.b))
-        launch.add_tensor_map("x", x, (settings.tokens // settings.share, 1024 // x.dtype.bits), 128)
+        launch.add_tensor_map(
+            "x", x, (settings.tokens // settings.share, 1024 // x.dtype.bits), 128
+        )
         box = 32 * settings.tiles if self.form.gated else settings.rows, settings.step
         launch.add_tensor_map("weights", weights, box, settings.step * weights.dtype.bits // 8)
         launch.add_shape(self.step.out)
@@ -97,7 +104,11 @@ class TileTable:
         launch.words |= {"band": min(_BAND_TOKENS // settings.tokens, down), "items": items}
         launch.words["prefetch_steps"] = _PREFETCH_BYTES * 8 // weights.dtype.bits // settings.step
         at_once = self.card.multiprocessors * settings.blocks // settings.share
-        launch.grid = ((min(items, at_once) if settings.persistent else items) * launch.cluster, 1, 1)
+        launch.grid = (
+            (min(items, at_once) if settings.persistent else items) * launch.cluster,
+            1,
+            1,
+        )
 
     def _add_formula(self, launch: Launch, settings: Settings) -> None:
         step, zeros = self.step, self.step.zero_b and self.step.zero_b.array

@@ -1,0 +1,65 @@
+"""The choice of provider and setting, beside times that were recorded on an H200."""
+
+import re
+import runpy
+from pathlib import Path
+from statistics import mean
+
+import pytest
+
+from cublaslt_py._kernels import compiler
+
+CELLS = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "harness" / "cells.py"))
+RECORD = list(CELLS["read_record"](CELLS["RECORDED"]))
+
+
+def chosen_time(cell, times):
+    """Of the default provider's recorded algorithms, the one that it would put first."""
+    table = cell.table()
+    if table is None:
+        return next(time for algo, time in times.items() if algo.provider == "cublaslt")
+    default = next(table.suggestions())
+    listed = [default, *table.algorithms(None)]
+    return next((times[algo] for algo in listed if algo in times), None)
+
+
+@pytest.mark.parametrize("kind", CELLS["KINDS"])
+def test_defaults_come_close_to_the_best_that_was_recorded(kind):
+    losses = [
+        time / min(times.values())
+        for cell, times in RECORD
+        if cell.kind == kind and (time := chosen_time(cell, times))
+    ]
+    assert len(losses) >= 25
+    assert mean(losses) < 1.05
+    assert max(losses) < 1.4
+
+
+@pytest.mark.parametrize("m", [16, 64, 128, 1024])
+@pytest.mark.parametrize("kind", CELLS["KINDS"])
+def test_a_default_keeps_its_sums_in_registers_and_its_wgmmas_in_flight(kind, m):
+    """ptxas only warns when it has to make each wgmma wait for the one before."""
+    table = CELLS["Cell"](kind, m, 28672, 4096).table("tile")
+    kernel = table.launch(next(table.suggestions()))[1].kernel
+    log = compiler._compile(kernel, (9, 0), b"-Xptxas=-v")[1]
+    assert not re.search(r"C75\d\d", log), log
+    assert int(re.search(r"(\d+) bytes spill stores", log)[1]) == 0, log
+
+
+@pytest.mark.parametrize(
+    ("kind", "m", "n", "provider"),
+    [
+        ("bf16", 1, 4096, "decode"),
+        ("bf16", 16, 4608, "tile"),
+        ("bf16", 4096, 4096, None),
+        ("bf16", 4096, 4097, "tile"),
+        ("FP8", 16, 4096, "decode"),
+        ("FP8", 8192, 128256, "tile"),
+        ("FP8 by FP8", 1, 4096, "tile"),
+        ("FP8 by FP8", 4096, 4096, None),
+        ("int8 by int8", 4096, 4096, "tile"),
+    ],
+)
+def test_who_runs_what(kind, m, n, provider):
+    table = CELLS["Cell"](kind, m, n, 4096).table()
+    assert (table and table.step.kind) == provider
