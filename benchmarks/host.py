@@ -281,7 +281,7 @@ def compile_times() -> None:
         "int8 weights, M = 4096": (BF16, INT8_ROWS, 4096),
         "NVFP4 weights, M = 4096": (BF16, NVFP4, 4096),
         "uint4 weights with zero points, M = 4096": (BF16, UINT4, 4096),
-        "FP8 by FP8 in blocks, M = 4096": (FP8_GROUPS, FP8_BLOCKS, 4096),
+        "FP8 by FP8 in blocks, M = 128": (FP8_GROUPS, FP8_BLOCKS, 128),
     }
     with (
         tempfile.TemporaryDirectory() as empty,

@@ -35,6 +35,17 @@ def test_right_to_the_last_element(torch, a_shape, b_shape, route):
     lt.release()
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(65_600, 32_768, 16), (20, 262_400, 8192)])
+def test_quantized_weights_past_2_to_the_31_elements(torch, m, n, k):
+    x = torch.randint(-1, 2, (m, k), device="cuda", dtype=torch.float16)
+    weight = torch.randint(-1, 2, (n, k), device="cuda", dtype=torch.int8)
+    out = lt.linear(x, weight, out=x.new_full((m, n), torch.nan))
+    for part, out_part in zip(weight.split(4096), out.split(4096, dim=1), strict=True):
+        assert torch.equal(out_part, x @ part.half().T)
+    del weight, part, out, out_part
+    torch.cuda.empty_cache()
+
+
 def test_a_leading_dimension_past_2_to_the_31_bytes(torch):
     storage = torch.empty(2, 2**30 + 64, device="cuda", dtype=torch.float16)
     a = storage[:, :256].copy_(torch.randint(-4, 5, (2, 256), device="cuda"))

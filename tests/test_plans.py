@@ -21,7 +21,7 @@ def test_an_aligned_fused_call_is_one_step_and_no_scratch(backend, inputs, dtype
             pytest.skip("needs FP8 tensor cores")
         options.update(scale_a=inputs.scales(()), scale_b=inputs.scales(()))
     backend.check(laid_out(x, padding=16), weight.T, epilogue=epilogue, **options)
-    assert (backend.kinds, backend.scratch_bytes) == (["gemm"], 0)
+    assert (len(backend.steps), backend.scratch_bytes) == (1, 0)
 
 
 def test_transposes_and_batches_are_never_copied(backend, inputs):
@@ -43,13 +43,17 @@ def test_extra_steps_say_why_they_are_there(backend, inputs):
 @pytest.mark.parametrize("n", [32, 33])
 def test_batch_invariant_calls_round_at_the_same_points_for_every_m(inputs, dtype, block, n):
     backend, weight, routes = Simulated(), inputs.values((n, 256), dtype), set()
+    defaults = set()
     options = {"epilogue": "gelu", "out_dtype": "bf16", "batch_invariant": True}
     for m in (1, 2, 17, 130):
         scale_a = block and inputs.scales(scale_shape((m, 256), block))
-        backend.check(inputs.values((m, 256), dtype), weight.T, scale_a=scale_a, **options)
+        x = inputs.values((m, 256), dtype)
+        backend.check(x, weight.T, scale_a=scale_a, **options)
+        defaults.add(backend.provider)
+        backend.check(x, weight.T, "cublaslt", scale_a=scale_a, **options)
         (gemm,) = (step for step in backend.steps if step.kind == "gemm")
         routes.add((gemm.a.dtype, gemm.out.dtype, gemm.terms.epilogue, gemm.scale_a is None))
-    assert len(routes) == 1
+    assert len(routes) == len(defaults) == 1
 
 
 def test_batch_invariance_is_refused_where_rows_share_a_scale(backend, inputs):
@@ -84,9 +88,9 @@ def test_a_plan_names_its_problem_and_launches_nothing():
 
 
 @pytest.mark.gpu
-def test_a_new_m_compiles_nothing(torch):
+def test_a_new_m_compiles_nothing_around_cublaslt(torch):
     x = torch.randn(700, 128, device="cuda").half()[:, ::2]
-    weight = torch.randn(96, 64, device="cuda").half()
+    weight = torch.randn(64, 96, device="cuda").half().T
     lt.linear(x[:17], weight, epilogue="swiglu")
     before = compiler.function.cache_info()
     for rows in (18, 33, 256, 699):

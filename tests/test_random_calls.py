@@ -18,7 +18,9 @@ def test_simulated(card, call):
     Simulated(card).check(**call)
 
 
-@pytest.mark.parametrize("planning", [{"last_resort": True}, {"provider": "decode"}], ids=str)
+@pytest.mark.parametrize(
+    "planning", [{"last_resort": True}, {"provider": "decode"}, {"provider": "tile"}], ids=str
+)
 @settings(max_examples=200)
 @given(call=calls())
 def test_simulated_fallback_and_pinned_routes(planning, call):

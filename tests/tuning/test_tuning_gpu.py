@@ -63,6 +63,18 @@ def test_a_block_tunes_saves_and_uses_its_winner(torch, layer, tmp_path):
     assert lt.stats()["plan_misses"] == misses
 
 
+def test_quantized_weights_are_tuned_among_the_tile_kernels_settings(torch, layer, tmp_path):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the tile kernel needs Hopper")
+    x, weight = layer[0], (layer[1] * 64).to(torch.int8)
+    with lt.autotune(tmp_path / "tuning.json", seconds=3):
+        result = lt.linear(x, weight, out_dtype="fp32")
+    torch.testing.assert_close(result, x.float() @ weight.float().T, rtol=1e-4, atol=1e-3)
+    [entry] = results.read(tmp_path / "tuning.json")
+    assert entry.default.provider == "tile"
+    assert lt.plan(x, weight, transpose_b=True, out_dtype="fp32").algo == entry.algo
+
+
 def test_a_stale_winner_never_gives_a_wrong_result(torch, layer, stored):
     (x, weight), (path, winner) = layer, stored
     assert lt.load_tuning(path) == 1
@@ -144,7 +156,8 @@ def test_the_algorithms_offered_sum_all_of_k_in_float32(torch, fault):
         (x.id, x.stages, x.split_k, x.reduction): x for x in shuffled if x.provider == "cublaslt"
     }
     algos = [table[0], *ways.values(), *[x for x in shuffled if x.provider == "cublaslt"][:200]]
-    algos += [x for x in shuffled if x.provider == "decode"][:2]
+    for provider in ("decode", "tile"):
+        algos += [x for x in shuffled if x.provider == provider][:2]
     outs = torch.full((len(algos), len(a), 16), torch.nan, dtype=out_dtype, device="cuda")
     for algo, out in zip(algos, outs, strict=True):
         lt.matmul(a, b, out=out, algo=algo)

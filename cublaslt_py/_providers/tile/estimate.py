@@ -136,10 +136,10 @@ def cycles(
     busy = busiest * _norm(cost.load_power, block.work, block.loads, reading)
     running = np.ceil(np.ceil(k / step) / split) * _norm(4, busy, waves * block.waits)
     streaming = batches * k * n * form.weights.bits / 8 * cost.streamed_byte / multiprocessors
-    starting = np.where(persistent, 1, waves) * block.starting
-    ending = np.sqrt(busiest * waves) * block.ending
+    starting: Array = np.where(persistent, 1, waves) * block.starting
+    ending: Array = np.sqrt(busiest * waves) * block.ending
     return starting + _norm(cost.memory_power, running, streaming * slowness) + ending
 
 
 def _norm(power: float, *parts: Array | float) -> Array:
-    return np.asarray(sum(part**power for part in parts)) ** (1 / power)
+    return np.asarray(sum(part**power for part in parts) ** (1 / power))
