@@ -33,7 +33,7 @@ def read_back(function, handle, attribute, size=4):
 def descriptors(a, b, **options):
     """What cuBLASLt itself holds for the call's one step: a reader of settings, and the layouts."""
     _runtime.cublas_version()
-    backend = Simulated()
+    backend = Simulated(provider="cublaslt")
     backend.check(a, b, **options)
     (step,) = backend.steps
     matmul = CublasTable(step, backend.problem, backend.card).matmul

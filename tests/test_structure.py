@@ -73,7 +73,8 @@ def test_a_misplaced_import_is_found(path, source):
 
 
 def test_planning_and_tuning_name_no_provider():
-    # The library's own name holds one of them.
-    mention = re.compile(rf"(?<![a-z])({'|'.join(PROVIDER_NAMES)})(?![a-z]|[-_]py)", re.IGNORECASE)
+    # The library's own name holds one of them, and every Algo has a field that is named as another.
+    names = "|".join(r"provider\W+tile" if name == "tile" else name for name in PROVIDER_NAMES)
+    mention = re.compile(rf"(?<![a-z])({names})(?![a-z]|[-_]py)", re.IGNORECASE)
     found = {path: mention.findall(x) for path, x in sources("_plan.py", "_tuning/*.py").items()}
     assert {path: names for path, names in found.items() if names} == {}

@@ -5,7 +5,9 @@
 // Given, besides the formula's names:
 //   X, Weight            the operands; a narrower Weight is decoded to Half
 //   wgmma(), Product     the instruction for them, and the type in which it sums
-//   BlockScaleA, BlockScaleB, ZeroB   or Absent, with their blocks' sides as 2^..._SHIFT
+//   BlockScaleA, BlockScaleB, ZeroB   or Absent. Their blocks' sides are 2 to the power of
+//                        A_ROW_SHIFT, A_COLUMN_SHIFT, B_ROW_SHIFT, B_COLUMN_SHIFT, ZERO_ROW_SHIFT
+//                        and ZERO_COLUMN_SHIFT
 //   HOST_ZERO, WHOLE_ZERO   whether the zero point is a number, and whether a Half holds it
 //   SPAN                 the part of K over which no scale or zero point changes
 //   SCALES_SUMS, Sum     whether each span's sums are scaled, not the weights; their total's type
