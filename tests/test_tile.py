@@ -36,6 +36,9 @@ def beside_nans(array):
         ("bf16", "uint4", (1, 64), "bf16", "bf16"),
         ("bf16", "uint4", (1, 16), "bf16", "uint4"),
         ("fp16", "uint4", (64, 64), "fp32", 8),
+        ("fp16", "uint4", (1, 64), "fp16", "fp16"),
+        ("fp16", "int4", (1, 128), "fp16", "int32"),
+        ("fp16", "uint8", (1, None), "fp32", 127.3),
     ],
     ids=str,
 )

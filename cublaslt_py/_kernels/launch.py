@@ -121,7 +121,7 @@ class Launch:
     def add_zero(self, zero: Zero | None, runs: RunsOf | None = None) -> None:
         host = zero.host if zero else ()
         self.add_scale("zero_b", "ZERO_", zero and zero.array, runs)
-        self.parameters |= {"HOST_ZERO": bool(host), "WHOLE_ZERO": bool(zero and zero.whole)}
+        self.parameters["HOST_ZERO"] = bool(host)
         self.add_number("host_zero", host)
 
     def add_formula(self, terms: Terms, out: Strided, runs: RunsOf | None = None) -> None:

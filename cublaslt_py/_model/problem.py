@@ -14,6 +14,7 @@ ACTIVATIONS = ("relu", "gelu", "gelu_erf", "silu")
 GATES = {"swiglu": "silu", "geglu": "gelu"}  # one half's activation, which the other multiplies
 EPILOGUES = (None, *ACTIVATIONS, *GATES)
 PRECISIONS = ("default", "tf32", "fast")
+LONGEST_INT8_SUM = 2**31 // 128**2 - 1  # that int32 always holds
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,11 @@ def fastest_strides(block: Shape, rows: int, columns: int) -> tuple[int, int]:
     return (round_up(columns, 4), 1) if block == (128, 128) else (1, rows)
 
 
+def is_coarse(half: DType, out: DType) -> bool:
+    """Whether scaled values may be rounded to `half`. float16 could overflow."""
+    return half is BFLOAT16 and (out is BFLOAT16 or out.bits == 8)
+
+
 def is_exact_in_16_bits(
     operand: Strided, scale: Scale | None, dtype: DType = BFLOAT16, zero: Zero | None = None
 ) -> bool:

@@ -6,14 +6,13 @@ from ..._errors import NotSupportedError
 from ..._model import dtypes
 from ..._model.card import Card
 from ..._model.dtypes import BFLOAT16, FLOAT32, FP8, HALVES, INT8, DType
-from ..._model.problem import Problem, Terms
-from ..._model.scales import Scale, Zero, is_exact_in_16_bits
+from ..._model.problem import LONGEST_INT8_SUM, Problem, Terms
+from ..._model.scales import Scale, Zero, is_coarse, is_exact_in_16_bits
 from ..._model.steps import Finish, Recipe
 from ..._model.strided import VECTOR_BYTES, Strided, ceil_div, round_up
 from . import fp8
 from .layout import Gemm, accumulator, is_row_major
 
-_LONGEST_INT8_SUM = 2**31 // 128**2 - 1
 # Hopper, 16-bit types: what an unaligned kernel loses, and what it costs to align.
 _SECONDS_LOST_PER_MULTIPLY = 16e-15
 _SECONDS_PER_BYTE_COPIED = 0.6e-12
@@ -67,10 +66,9 @@ class Route:
 
     def fuses_everything(self) -> bool:
         """Whether one of the fast kernels writes the result, with no pass after it."""
-        out, (dtype, _, rest) = self.problem.out, self._split_formula()
-        aligned = (
-            _is_dense(out, VECTOR_BYTES) and self.problem.n * dtype.itemsize % VECTOR_BYTES == 0
-        )
+        out, (dtype, fused, rest) = self.problem.out, self._split_formula()
+        writable = is_row_major if fused.bias or fused.addend else _is_dense
+        aligned = writable(out, VECTOR_BYTES) and out.columns * dtype.itemsize % VECTOR_BYTES == 0
         return aligned and rest == Terms() and dtype is out.dtype
 
     def _dequantized_type(self) -> DType | None:
@@ -80,7 +78,7 @@ class Route:
         if a in FP8:
             multiplies = self.card.has_fp8 and not (a is b is dtypes.E5M2)
         elif a is INT8:
-            multiplies = problem.k <= _LONGEST_INT8_SUM or out is dtypes.INT32
+            multiplies = problem.k <= LONGEST_INT8_SUM or out is dtypes.INT32
         else:
             multiplies = a is b and a.bits > 4
         if multiplies and (self.native_blocks or not any(self.blocks)):
@@ -91,8 +89,7 @@ class Route:
         operands = zip((problem.a, problem.b), self.blocks, (None, problem.zero_b), strict=True)
         if all(is_exact_in_16_bits(x, scale, half, zero) for x, scale, zero in operands):
             return half
-        # Scaled values are rounded, but no more coarsely than the result. float16 could overflow.
-        if half is BFLOAT16 and (out is BFLOAT16 or out.bits == 8):
+        if is_coarse(half, out):
             return BFLOAT16
         if out.bits <= 16:
             self.precision = "tf32"

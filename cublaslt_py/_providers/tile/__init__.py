@@ -1,16 +1,17 @@
 """The tile kernel, for any number of rows on Hopper: when it can take a problem."""
 
 from ..._model.card import Card
-from ..._model.dtypes import FP8, HALVES, INT8, INT32
-from ..._model.problem import Problem
+from ..._model.dtypes import FLOAT16, FP8, HALVES, INT8, INT32
+from ..._model.problem import LONGEST_INT8_SUM, Problem
+from ..._model.scales import is_coarse
 from ..._model.steps import Recipe
 from ..._model.strided import VECTOR_BYTES, Strided
 from ..provider import Provider
-from .form import Tile, is_coarse
+from .form import Tile
 from .table import TileTable
 
-_LONGEST_INT8_SUM = 2**31 // 128**2 - 1
 _MOST_VALUES = 1 << 30  # along an axis; the kernel counts bytes and tiles in 32 bits
+_MOST_BATCH_AXES = 8  # each takes a word of the kernel's arguments for every array
 
 
 def _can_run(problem: Problem, card: Card) -> bool:
@@ -19,9 +20,10 @@ def _can_run(problem: Problem, card: Card) -> bool:
     if a.dtype in HALVES:
         multiplies = b.dtype is a.dtype or b.dtype.bits <= 8
     elif a.dtype is INT8:
-        multiplies = b.dtype is INT8 and not zero and problem.k <= _LONGEST_INT8_SUM
+        multiplies = b.dtype is INT8 and not zero and problem.k <= LONGEST_INT8_SUM
     else:
         multiplies = a.dtype in FP8 and b.dtype in FP8
+    may_round = is_coarse(a.dtype, out) or (a.dtype is FLOAT16 and out.bits <= 16)
     return (
         card.is_hopper
         and multiplies
@@ -31,7 +33,8 @@ def _can_run(problem: Problem, card: Card) -> bool:
         and _is_readable(b)
         and all(grid.block[1] * a.dtype.bits >= 256 for grid in grids)  # one wgmma's K
         and (not problem.batch_invariant or _keeps_rows_invariant(problem))
-        and (not zero or zero.subtracts_exactly(b.dtype, a.dtype) or is_coarse(a.dtype, out))
+        and (not zero or zero.subtracts_exactly(b.dtype, a.dtype) or may_round)
+        and len(a.batch) <= _MOST_BATCH_AXES
     )
 
 
@@ -59,5 +62,8 @@ def _is_readable(matrix: Strided) -> bool:
     return flat.strides[-1] == 1 and (flat.strides[-2] > 0 or flat.rows == 1)
 
 
-_NEEDS = "Hopper, types of up to 16 bits, and aligned weights stored (N, K)"
+_NEEDS = (
+    "Hopper, operands of up to 16 bits, aligned weights stored (N, K), and for a result finer than "
+    "a, whole zero points"
+)
 PROVIDER = Provider("tile", _add_steps, TileTable, _can_run, needs=_NEEDS)

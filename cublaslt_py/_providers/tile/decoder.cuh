@@ -13,7 +13,7 @@ constexpr bool IS_FP4 = same<Weight, float4_e2m1fn>;
 constexpr bool IS_SIGNED = same<Weight, int8> || same<Weight, int4_t>;
 constexpr bool IS_CODED = DECODES && !is_float8<Weight>;
 constexpr float LIFT = same<Half, float16> ? 0x1p15f : 0x1p127f;
-constexpr float CODE_UNIT = same<Half, float16> ? 0x1p-9f : 0x1p-6f;
+constexpr float CODE_UNIT = 1 / integer_bias<Half>;
 constexpr float LEFT_OVER = !IS_CODED ? 1 : (IS_FP4 ? 0.5f : 1) / CODE_UNIT;
 constexpr int CODE_OF_ZERO = IS_SIGNED ? 1 << (bits_of<Weight> - 1) : 0;
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..._model.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FP8, INT8, DType
 from ..._model.problem import GATES
-from ..._model.scales import WHOLE, is_exact_in_16_bits
+from ..._model.scales import WHOLE, is_coarse, is_exact_in_16_bits
 from ..._model.steps import ProviderStep
 
 _PTX_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2", INT8: "s8"}
@@ -15,11 +15,6 @@ LONGEST_SPAN = 128
 
 class Tile(ProviderStep):
     """The whole formula in one launch. Its two scales are the block ones."""
-
-
-def is_coarse(half: DType, out: DType) -> bool:
-    """Whether weights may be rounded to `half`: the result is no finer. float16 could overflow."""
-    return half is BFLOAT16 and (out is BFLOAT16 or out.bits == 8)
 
 
 class Form(NamedTuple):

@@ -17,7 +17,8 @@ struct Job {
 };
 
 // The blocks of a cluster take one item: parts of its K, or neighbouring weights for its tokens.
-// Items go down a band of tokens first, so that those that run at once share most of their reads.
+// Items go down the tokens first, or for persistent blocks down a band of them, so that those that
+// run at once share most of their reads.
 struct Schedule {
   uint32 rank = blockIdx.x % CLUSTER, item = blockIdx.x / CLUSTER;
 
