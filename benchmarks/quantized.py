@@ -52,9 +52,10 @@ FORMATS = {
     "int4": (BF16, INT4),
     "uint4, zeros": (BF16, UINT4),
     "float16 by int4": (FP16, INT4._replace(scale_dtype=torch.float16)),
+    "float16 by int4, fast": (FP16, INT4._replace(scale_dtype=torch.float16, precision="fast")),
     "FP8 by FP8": (FP8_GROUPS, FP8_BLOCKS),
 }
-WEIGHT_ONLY = ("FP8", "int8", "MXFP4", "NVFP4", "int4", "uint4, zeros", "float16 by int4")
+WEIGHT_ONLY = tuple(name for name in FORMATS if name not in ("bf16", "FP8 by FP8"))
 
 BATCH_SIZES = (1, 16, 32, 64, 128, 256, 1024, 4096)
 MIDDLE = (32, 64, 128, 256, 1024)
@@ -79,8 +80,8 @@ BLOCKS = Sheet("Block scales", LLAMA_LAYERS, FP8_BATCH_SIZES, ("FP8 by FP8",), w
 SHEETS = (
     LLAMA,
     BLOCKS,
-    Sheet("Qwen2.5-7B", QWEN_LAYERS, BATCH_SIZES, LLAMA.names[:-1]),
-    Sheet("Awkward M", LLAMA_LAYERS, AWKWARD, LLAMA.names[:-1]),
+    Sheet("Qwen2.5-7B", QWEN_LAYERS, BATCH_SIZES, LLAMA.names[:-2]),
+    Sheet("Awkward M", LLAMA_LAYERS, AWKWARD, LLAMA.names[:-2]),
 )
 
 # A geometric mean over Llama's layers and these batch sizes, and its target.

@@ -23,7 +23,7 @@ def chosen_time(cell, times):
     return next((times[algo] for algo in listed if algo in times), None)
 
 
-@pytest.mark.parametrize("kind", CELLS["KINDS"])
+@pytest.mark.parametrize("kind", sorted({cell.kind for cell, _ in RECORD}))
 def test_defaults_come_close_to_the_best_that_was_recorded(kind):
     losses = [
         time / min(times.values())

@@ -138,6 +138,14 @@ def test_scales_past_float16_do_not_overflow(check_tile):
     assert (result == 256 * 14).all()
 
 
+@pytest.mark.parametrize("zero", [None, "uint8", "fp16"])
+@pytest.mark.parametrize("scale", [2.0**-20, 0.01, 30])
+def test_fast_float16_scales_the_weights_and_keeps_small_scales(check_tile, inputs, scale, zero):
+    weights = inputs.weights((136, 512), "uint4", (1, 128), zero=zero)
+    weights["scale_b"] = inputs.scales((136, 4), "fp16", around=scale)
+    check_tile(inputs.values((70, 512)), **weights, precision="fast", alpha=0.01 / scale)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [2, 2048])
 @pytest.mark.parametrize(

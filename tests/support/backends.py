@@ -61,7 +61,7 @@ class Backend:
         assert_within(out, exact, bound)
         if provider:
             assert self.provider == provider
-        elif self.provider not in (None, "cublaslt"):
+        elif self.provider not in (None, "cublaslt") and not options.get("batch_invariant"):
             # Tests are small, so our own kernels would hide cuBLASLt's routes from most of them.
             result, out[...] = np.copy(out), before
             copy.copy(self).run(call, provider="cublaslt")

@@ -14,7 +14,9 @@ constexpr bool IS_SIGNED = same<Weight, int8> || same<Weight, int4_t>;
 constexpr bool IS_CODED = DECODES && !is_float8<Weight>;
 constexpr float LIFT = same<Half, float16> ? 0x1p15f : 0x1p127f;
 constexpr float CODE_UNIT = 1 / integer_bias<Half>;
-constexpr float LEFT_OVER = !IS_CODED ? 1 : (IS_FP4 ? 0.5f : 1) / CODE_UNIT;
+// In float16, small scales would push integers into the subnormals, so the scales lift the rest.
+constexpr float SCALE_LIFT = same<Half, float16> && SCALES_WEIGHTS && !IS_FP4 ? 1 / CODE_UNIT : 1;
+constexpr float LEFT_OVER = !IS_CODED ? 1 : (IS_FP4 ? 0.5f : 1) / CODE_UNIT / SCALE_LIFT;
 constexpr int CODE_OF_ZERO = IS_SIGNED ? 1 << (bits_of<Weight> - 1) : 0;
 
 // FP4 becomes the byte 64 + 8 * value, at the end of the Half 0.5. That needs no lifting, and its

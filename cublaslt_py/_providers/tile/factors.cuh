@@ -34,16 +34,17 @@ using RowZeros = GridRow<ZERO_ROW_SHIFT, ZERO_COLUMN_SHIFT, ZeroB, ZeroBRuns>;
 // A zero point is the nearest code, whose subtraction is exact, and a fraction. That is never
 // larger than any code's distance from the zero point, so rounding it costs what one rounding does.
 __device__ RowFactors row_factors(const float (&scales)[2], const float (&zeros)[2]) {
+  const float lifted[2] = {scales[0] * SCALE_LIFT, scales[1] * SCALE_LIFT};
   float whole[2], fraction[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     constexpr float least = -CODE_OF_ZERO, most = least + (1 << bits_of<Weight>)-1;
     const float nearest = HAS_FRACTION ? fminf(fmaxf(rintf(zeros[i]), least), most) : zeros[i];
     whole[i] = (least - nearest) * CODE_UNIT;
-    fraction[i] = (nearest - zeros[i]) * CODE_UNIT * (SCALES_WEIGHTS ? scales[i] : 1);
+    fraction[i] = (nearest - zeros[i]) * CODE_UNIT * (SCALES_WEIGHTS ? lifted[i] : 1);
   }
   RowFactors factors{};
-  if constexpr (SCALES_WEIGHTS) factors.words[0] = pair_of<Half>(scales[0], scales[1]);
+  if constexpr (SCALES_WEIGHTS) factors.words[0] = pair_of<Half>(lifted[0], lifted[1]);
   if constexpr (ZERO_WORD == 2) memcpy(factors.words, scales, sizeof scales);
   if constexpr (HAS_ZERO) factors.words[ZERO_WORD] = pair_of<Half>(whole[0], whole[1]);
   if constexpr (HAS_FRACTION)

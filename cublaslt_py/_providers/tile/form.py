@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..._model.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FP8, INT8, DType
+from ..._model.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FP8, INT4, INT8, UINT4, DType
 from ..._model.problem import GATES
 from ..._model.scales import WHOLE, is_coarse, is_exact_in_16_bits
 from ..._model.steps import ProviderStep
@@ -32,8 +32,11 @@ class Form(NamedTuple):
         x, weights, scale, zero = step.a.dtype, step.b.dtype, step.scale_b, step.zero_b
         grids = filter(None, (step.scale_a, scale, zero and zero.array))
         promotes = x in FP8 and precision != "fast"
+        all_float16 = scale and x is scale.values.dtype is step.out.dtype is FLOAT16
+        may_overflow = precision == "fast" and all_float16 and weights in (INT4, UINT4)
+        may_round = may_overflow or is_coarse(x, step.out.dtype)
         scales_weights = weights.bits < x.bits and (
-            is_coarse(x, step.out.dtype) or is_exact_in_16_bits(step.b, scale, x, zero)
+            may_round or is_exact_in_16_bits(step.b, scale, x, zero)
         )
         scales_sums = bool(promotes or step.scale_a or (scale and not scales_weights))
         span = min([LONGEST_SPAN if scales_sums else WHOLE, *(grid.block[1] for grid in grids)])

@@ -77,12 +77,17 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
   }
 }
 
+// racecheck does not see that one lane releases a stage for its whole warp. Set this to run it.
+constexpr bool EVERY_LANE_RELEASES = false;
+
 // With the condition around it, the __syncwarp would make ptxas serialize the wgmmas.
 __device__ void release(Barrier& empty, bool taken = true) {
   const uint32 lane = threadIdx.x % 32;
   __syncwarp();
-  if (SHARE == 1 && lane == 0 && taken) empty.arrive();
-  if (SHARE > 1 && lane < SHARE && taken) empty.arrive_in(lane);
+  if (SHARE == 1 && (lane == 0 || EVERY_LANE_RELEASES) && taken) empty.arrive();
+  for (int i = 0; SHARE > 1 && i < (EVERY_LANE_RELEASES ? SHARE : 1); ++i) {
+    if ((lane < SHARE || EVERY_LANE_RELEASES) && taken) empty.arrive_in((lane + i) % SHARE);
+  }
 }
 
 // Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
@@ -181,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
   const Job job = schedule.job(in);
   if (warp == 4 * GROUPS && threadIdx.x % 32 < STAGES) {
     shared.full[threadIdx.x % 32].start(1 + 32 * HAS_FACTORS);
-    shared.empty[threadIdx.x % 32].start(4 * GROUPS * SHARE);
+    shared.empty[threadIdx.x % 32].start((EVERY_LANE_RELEASES ? 128 : 4) * GROUPS * SHARE);
     publish_barriers();
   }
   prefetch(in, job, warp);
