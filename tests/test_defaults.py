@@ -51,6 +51,7 @@ def test_a_default_keeps_its_sums_in_registers_and_its_wgmmas_in_flight(kind, m)
     [
         ("bf16", 1, 4096, "decode"),
         ("bf16", 16, 4608, "tile"),
+        ("bf16", 32, 28672, None),
         ("bf16", 4096, 4096, None),
         ("bf16", 4096, 4097, "tile"),
         ("FP8", 16, 4096, "decode"),

@@ -25,7 +25,7 @@ def _is_at_its_best(problem: Problem, card: Card) -> bool:
         by_row = not route.native_blocks and not fp8.per_tensor(problem)
         return m > 64 and problem.batches * m * n * k > (14e9 if by_row else 8e9)
     # Few rows leave the card idle unless K is split, which it does at a higher cost.
-    few = m <= 32 or (m <= 128 and m * n <= 64 * max(k, 4096))
+    few = (m <= 32 and n <= 16384) or (m <= 128 and m * n <= 64 * max(k, 4096))
     plain_rows = not a.batch and a.strides[-1] == 1 and a.row_alignment >= VECTOR_BYTES
     return route.fuses_everything() and not (few and plain_rows)
 

@@ -32,15 +32,17 @@ class Form(NamedTuple):
         x, weights, scale, zero = step.a.dtype, step.b.dtype, step.scale_b, step.zero_b
         grids = filter(None, (step.scale_a, scale, zero and zero.array))
         promotes = x in FP8 and precision != "fast"
-        all_float16 = scale and x is scale.values.dtype is step.out.dtype is FLOAT16
-        may_overflow = precision == "fast" and all_float16 and weights in (INT4, UINT4)
+        whole_zero = bool(zero and zero.subtracts_exactly(weights, x))
+        # A zero point's fraction, times a small scale, would underflow.
+        in_float16 = scale and x is scale.values.dtype is step.out.dtype is FLOAT16
+        in_float16 = in_float16 and (whole_zero or not zero)
+        may_overflow = precision == "fast" and in_float16 and weights in (INT4, UINT4)
         may_round = may_overflow or is_coarse(x, step.out.dtype)
         scales_weights = weights.bits < x.bits and (
             may_round or is_exact_in_16_bits(step.b, scale, x, zero)
         )
         scales_sums = bool(promotes or step.scale_a or (scale and not scales_weights))
         span = min([LONGEST_SPAN if scales_sums else WHOLE, *(grid.block[1] for grid in grids)])
-        whole_zero = bool(zero and zero.subtracts_exactly(weights, x))
         words = (1 + scales_sums if scale else 0) + (2 - whole_zero if zero else 0)
         gated = step.terms.epilogue in GATES
         scaling = span, scales_sums, bool(step.scale_a), 4 if words == 3 else words, whole_zero
