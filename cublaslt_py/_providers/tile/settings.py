@@ -5,6 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from ..._model.algo import Algo
+from ..._model.dtypes import INT8
 from ..._model.strided import round_up
 from .form import Form
 
@@ -141,4 +142,6 @@ def settings_for(form: Form) -> dict[Algo, Settings]:
 def _ever_wins(settings: Settings, form: Form) -> bool:
     needless_short_step = form.decodes and settings.step == 64 and settings.tokens < 128
     cramped = settings.blocks > 1 and (settings.persistent or settings.tokens > 128)
-    return not needless_short_step and not cramped
+    # Writing is much of an int8 tile's time, and more groups do it sooner.
+    slow_to_write = form.x is INT8 and settings.tokens * settings.tiles > 192
+    return not (needless_short_step or cramped or slow_to_write)
