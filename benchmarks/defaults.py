@@ -14,6 +14,7 @@ from cublaslt_py._kernels import compiler
 from harness.cells import H200, Cell, write_record
 from harness.operands import (
     FP8_ROWS,
+    FP8_TENSOR,
     INT8_ROWS,
     LLAMA_LAYERS,
     QWEN_LAYERS,
@@ -30,7 +31,8 @@ from harness.runner import run, wanted
 from harness.timing import check, gpu_times
 from quantized import FORMATS
 
-KINDS = FORMATS | {"int8 by int8": (INT8_ROWS,) * 2, "FP8, row scales": (FP8_ROWS,) * 2}
+_ALIKE = {"int8 by int8": INT8_ROWS, "FP8, tensor scales": FP8_TENSOR, "FP8, row scales": FP8_ROWS}
+KINDS = FORMATS | {name: (form, form) for name, form in _ALIKE.items()}
 LAYERS = (*LLAMA_LAYERS, *QWEN_LAYERS, (1024, 4096), (2304, 768))
 BATCH_SIZES = (1, 8, 16, 32, 64, 128, 256, 512, 1024)
 TILE_SETTINGS = 6  # that are timed in each cell

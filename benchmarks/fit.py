@@ -28,7 +28,7 @@ class Sample:
         self.times = np.array([times[algo] for algo in timed])
 
     def predicted(self, costs: Costs) -> np.ndarray:
-        cycles = estimate.cycles(self.table.form, *self.table.sizes, costs)
+        cycles = estimate.cycles(self.table.form, self.table.sizes, costs)
         return cycles[self.positions] / CYCLES_PER_MICROSECOND
 
     def errors(self, costs: Costs) -> np.ndarray:

@@ -27,6 +27,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "float16 by int4": _FLOAT16_BY_INT4,
     "float16 by int4, fast": {**_FLOAT16_BY_INT4, "precision": "fast"},
     "FP8 by FP8": {"dtype": "e4m3", "scales": "block", "out_dtype": "bf16"},
+    "FP8, tensor scales": {"dtype": "e4m3", "scales": "tensor", "out_dtype": "bf16"},
     "FP8, row scales": {"dtype": "e4m3", "scales": "channel", "out_dtype": "bf16"},
     "int8 by int8": {"dtype": "int8", "scales": "channel", "out_dtype": "bf16"},
 }

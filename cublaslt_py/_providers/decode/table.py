@@ -63,15 +63,14 @@ _FASTEST: dict[tuple[int, int, int], _ByLoad] = {
         3: (1, 1, 16, 1),
         inf: (1, 1, 8, 4),
     },
-    (16, 16, 16): {2: (1, 2, 8, 4), inf: (1, 2, 4, 4)},
+    (16, 16, 16): {1: (1, 2, 16, 4), 2: (1, 2, 8, 4), inf: (1, 2, 4, 4)},
     (8, 8, 8): {1: (1, 1, 16, 4), 2: (1, 1, 16, 2), 3: (1, 1, 16, 1), inf: (1, 1, 8, 2)},
     (16, 8, 8): {1: (1, 1, 16, 4), 2: (1, 1, 8, 4), 3: (1, 1, 16, 1), inf: (1, 1, 8, 2)},
     (16, 8, 16): {1: (1, 2, 16, 4), 2: (1, 2, 16, 1), 3: (1, 2, 8, 2), inf: (2, 2, 8, 1)},
     (16, 4, 8): {1: (1, 1, 16, 2), 2: (1, 1, 16, 1), 3: (1, 1, 8, 2), inf: (2, 1, 8, 1)},
 }
-_ELSEWHERE: _ByLoad = {
-    inf: (1, 2, 8, 4)
-}  # where the tile kernel is faster, on all but tiny products
+# Where the tile kernel is faster, on all but tiny products.
+_ELSEWHERE: _ByLoad = {inf: (1, 2, 8, 4)}
 
 
 def half_for(x: Strided, weights: Strided, scale: Scale | None) -> DType:

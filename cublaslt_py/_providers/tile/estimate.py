@@ -29,6 +29,7 @@ class Costs(NamedTuple):
     stored: float = 11.4  # a token
     staged: float = 13.3  # the same in a persistent block
     added: float = 6.17  # and more in a split
+    lone_stores: float = 2.75  # the share more for single elements, if one group writes them
     # Of a multiprocessor, for a byte.
     cached_byte: float = 0.0141
     streamed_byte: float = 0.0619  # with all of them reading
@@ -117,11 +118,18 @@ def _block(form: Form, cost: Costs) -> _Block:
     )
 
 
-def cycles(
-    form: Form, m: int, n: int, k: int, batches: int, multiprocessors: int, cost: Costs
-) -> Array:
+class Sizes(NamedTuple):
+    m: int
+    n: int
+    k: int
+    batches: int
+    multiprocessors: int
+    width: int  # the elements of out that a thread writes at once
+
+
+def cycles(form: Form, sizes: Sizes, cost: Costs) -> Array:
     """In the order of `settings_for(form)`."""
-    block = _block(form, cost)
+    block, (m, n, k, batches, multiprocessors, width) = _block(form, cost), sizes
     tokens, groups, tiles, step, blocks, split, share, persistent = fields_of(form)
     down = np.ceil(m / tokens)
     items = down * np.ceil(n / (64 * groups * tiles * share)) * share * split * batches
@@ -138,6 +146,8 @@ def cycles(
     streaming = batches * k * n * form.weights.bits / 8 * cost.streamed_byte / multiprocessors
     starting: Array = np.where(persistent, 1, waves) * block.starting
     ending: Array = np.sqrt(busiest * waves) * block.ending
+    if width == 1:
+        ending *= 1 + cost.lone_stores / (groups * blocks)
     return starting + _norm(cost.memory_power, running, streaming * slowness) + ending
 
 

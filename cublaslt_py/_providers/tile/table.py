@@ -14,7 +14,7 @@ from ..._model.card import Card
 from ..._model.dtypes import INT8
 from ..._model.problem import Problem
 from ..._model.strided import Strided, ceil_div
-from .estimate import Array, Costs, cycles, fields_of
+from .estimate import Array, Costs, Sizes, cycles, fields_of
 from .form import Form, Tile
 from .settings import Settings, settings_for
 
@@ -27,11 +27,12 @@ class TileTable:
     def __init__(self, step: Tile, problem: Problem, card: Card) -> None:
         self.step, self.card, self.form = step, card, Form.of(step, problem.precision)
         self.settings, self.splits = settings_for(self.form), not problem.batch_invariant
-        x, weights = step.a, step.b
-        self.sizes = x.rows, weights.rows, x.columns, math.prod(x.batch), card.multiprocessors
+        x, width = step.a, 4 if runs_of(step.out, 4) == "whole_and_aligned" else 1
+        product = x.rows, step.b.rows, x.columns, math.prod(x.batch)
+        self.sizes = Sizes(*product, card.multiprocessors, width)
         fields = fields_of(self.form)
         allowed = fields.split <= self._most_parts(fields.step)
-        self.estimates = np.where(allowed, cycles(self.form, *self.sizes, Costs()), np.inf)
+        self.estimates = np.where(allowed, cycles(self.form, self.sizes, Costs()), np.inf)
 
     def suggestions(self) -> Iterator[Algo]:
         yield list(self.settings)[self.estimates.argmin()]
@@ -121,10 +122,9 @@ class TileTable:
         runs = step.scale_b and partial(in_a_stage, step.scale_b.block[1])
         launch.add_scale("block_scale_b", "B_", step.scale_b, runs)
         launch.add_zero(step.zero_b, zeros and partial(in_a_stage, zeros.block[1]))
-        width = 4 if runs_of(step.out, 4) == "whole_and_aligned" else 1
-        launch.add_formula(step.terms, step.out, partial(runs_of, width=width))
+        launch.add_formula(step.terms, step.out, partial(runs_of, width=self.sizes.width))
         launch.compute_for(None, step.out.dtype)
-        launch.parameters["WIDTH"] = width
+        launch.parameters["WIDTH"] = self.sizes.width
 
 
 def _with_one_batch_axis(matrix: Strided) -> Strided:
