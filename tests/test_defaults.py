@@ -43,8 +43,8 @@ def test_a_default_keeps_its_sums_in_registers_and_its_wgmmas_in_flight(kind, m)
     default = next(table.suggestions())
     log = compiler._compile(table.launch(default)[1].kernel, (9, 0), b"-Xptxas=-v")[1]
     assert not re.search(r"C75\d\d", log), log
-    # Four groups have so few registers that some counters spill, yet they win in the record.
-    allowed = 32 if table.settings[default].groups == 4 else 0
+    # Four groups have so few registers that int8's counters spill, yet they win in the record.
+    allowed = 32 if kind == "int8 by int8" and table.settings[default].groups == 4 else 0
     assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= allowed, log
 
 
@@ -54,6 +54,7 @@ def test_a_default_keeps_its_sums_in_registers_and_its_wgmmas_in_flight(kind, m)
         ("bf16", 1, 4096, "decode"),
         ("bf16", 16, 4608, "tile"),
         ("bf16", 16, 9728, None),
+        ("bf16", 32, 28672, None),
         ("bf16", 4096, 4096, None),
         ("bf16", 4096, 4097, "tile"),
         ("FP8", 16, 4096, "decode"),

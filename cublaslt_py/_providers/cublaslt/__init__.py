@@ -21,15 +21,20 @@ def _is_at_its_best(problem: Problem, card: Card) -> bool:
     route = Route(problem, card, Recipe(), cautious=False)
     if route.dequantized:
         return False
-    fuses = route.fuses_everything()
-    if a.dtype in FP8 and not (fuses and fp8.per_tensor(problem)):
-        by_row = not route.native_blocks and not fp8.per_tensor(problem)
-        return m > 64 and problem.batches * m * n * k > (14e9 if by_row else 8e9)
+    if a.dtype in FP8:
+        per_tensor = fp8.per_tensor(problem)
+        if not (per_tensor and route.fuses_everything()):
+            by_row = not route.native_blocks and not per_tensor
+            return m > 64 and problem.batches * m * n * k > (14e9 if by_row else 8e9)
+        few_rows = m <= 64
+    elif route.fuses_everything():
+        few_rows = m <= 32 or (m <= 128 and m * n <= 64 * max(k, 4096))
+    else:
+        return False
     # A small result leaves the card idle unless K is split, which it does at a higher cost.
-    few = m <= 64 if a.dtype in FP8 else m <= 32 or (m <= 128 and m * n <= 64 * max(k, 4096))
-    small = few and n <= 64 * card.multiprocessors
+    small = few_rows and n <= 64 * card.multiprocessors
     plain_rows = not a.batch and a.strides[-1] == 1 and a.row_alignment >= VECTOR_BYTES
-    return fuses and not (small and plain_rows)
+    return not (small and plain_rows)
 
 
 PROVIDER = Provider("cublaslt", lambda *x: Route(*x, cautious=False).add_steps(), CublasTable)

@@ -40,7 +40,7 @@ def _is_faster(problem: Problem, card: Card) -> bool:
     waves = n / 16 / card.multiprocessors
     # It does not split K between multiprocessors, so long rows need them all busy to the end.
     spreads = k * bits[1] <= 8 * 4096 or waves / math.ceil(waves) >= 0.8
-    takes_16 = waves > 8 or k <= 1024 if bits == (16, 16) else bits == (16, 8) and waves <= 3
+    takes_16 = (bits == (16, 8) and waves <= 3) or (bits == (16, 16) and (waves > 8 or k <= 1024))
     most_rows = 16 if takes_16 else 8
     return card.is_hopper and (tiny or (spreads and m <= most_rows and not problem.block_scales[0]))
 
