@@ -14,9 +14,9 @@ __device__ float2 floats_of(Pair pair) {
 template <class Half>
 __device__ Pair multiply_add(Pair x, Pair y, Pair z = 0x80008000) {
   if constexpr (same<Half, float16>) {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(x) : "r"(x), "r"(y), "r"(z));
   } else {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(x) : "r"(x), "r"(y), "r"(z));
   }
   return x;
 }

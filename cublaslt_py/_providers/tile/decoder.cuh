@@ -39,8 +39,9 @@ __device__ inline Pair for_row(Pair both, int lower) {
 
 // Unlike __byte_perm, a selector with its top bit set gives the byte's sign.
 __device__ inline uint32 pick_bytes(uint32 low, uint32 high, uint32 selectors) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
-  return low;
+  uint32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selectors));
+  return picked;
 }
 
 // Four FP4 values as a byte each. A table gives 0 where the sign is set, so each sign has its own.
@@ -60,9 +61,9 @@ __device__ Pair code_pair(const uint32 (&words)[4], int i) {
   constexpr bool nibbles = bits_of<Weight> == 4;
   Pair pair = nibbles ? pick_bytes(words[i], 0, 0x1111 * t)
                       : pick_bytes(words[2 * i], words[2 * i + 1], 0x0100 + 0x0202 * t);
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;"  // (pair & mask) ^ signs
-      : "+r"(pair)
-      : "n"(nibbles ? 0x00f0000f : 0x00ff00ff), "n"(CODE_OF_ZERO * (nibbles ? 0x100001 : 0x10001)));
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;"  // (pair & mask) ^ signs
+      : "=r"(pair)
+      : "r"(pair), "n"(nibbles ? 0x00f0000f : 0x00ff00ff), "n"(CODE_OF_ZERO * (nibbles ? 0x100001 : 0x10001)));
   return pair;
 }
 
