@@ -52,7 +52,6 @@ FORMATS = {
     "int4": (BF16, INT4),
     "uint4, zeros": (BF16, UINT4),
     "float16 by int4": (FP16, INT4._replace(scale_dtype=torch.float16)),
-    "float16 by int4, fast": (FP16, INT4._replace(scale_dtype=torch.float16, precision="fast")),
     "FP8 by FP8": (FP8_GROUPS, FP8_BLOCKS),
 }
 WEIGHT_ONLY = tuple(name for name in FORMATS if name not in ("bf16", "FP8 by FP8"))
@@ -80,8 +79,8 @@ BLOCKS = Sheet("Block scales", LLAMA_LAYERS, FP8_BATCH_SIZES, ("FP8 by FP8",), w
 SHEETS = (
     LLAMA,
     BLOCKS,
-    Sheet("Qwen2.5-7B", QWEN_LAYERS, BATCH_SIZES, LLAMA.names[:-2]),
-    Sheet("Awkward M", LLAMA_LAYERS, AWKWARD, LLAMA.names[:-2]),
+    Sheet("Qwen2.5-7B", QWEN_LAYERS, BATCH_SIZES, LLAMA.names),
+    Sheet("Awkward M", LLAMA_LAYERS, AWKWARD, LLAMA.names),
 )
 
 # A geometric mean over Llama's layers and these batch sizes, and its target.

@@ -1,10 +1,15 @@
 """The kernel for any number of rows on Hopper: what it computes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.backends import Gpu, Simulated
 from support.inputs import DTYPES, EPILOGUES, laid_out, poisoned, scale_shape
 from support.reference import widen
+
+from cublaslt_py._providers.tile.settings import Settings
+from cublaslt_py._providers.tile.table import TileTable
 
 
 @pytest.fixture
@@ -104,6 +109,40 @@ def test_output_casts_into_any_layout(check_tile, inputs, out_type, layout):
     check_tile(inputs.values((40, 512), "bf16"), **weights, out=out)
 
 
+@pytest.mark.parametrize(
+    ("tile", "out_type", "layout", "width", "epilogue"),
+    [
+        ((256, 2, 1, 64), "bf16", {}, 328, None),
+        ((96, 2, 2, 128), "fp16", {"offset": 8, "padding": 16}, 328, "swiglu"),
+        ((192, 3, 1, 64), "bf16", {"offset": 3, "padding": 2}, 323, "relu"),
+        ((80, 1, 1, 128), "fp16", {"offset": 1}, 321, "geglu"),
+        ((48, 2, 2, 128), "fp32", {"offset": 1, "padding": 2}, 327, None),
+        ((64, 4, 1, 128), "fp32", {}, 324, "swiglu"),
+        ((8, 2, 1, 128), "bf16", {"column_major": True, "padding": 3}, 330, "gelu"),
+        ((112, 2, 1, 128), "e4m3", {}, 336, "swiglu"),
+        ((32, 2, 1, 128), "int8", {"offset": 5, "padding": 4}, 329, None),
+    ],
+    ids=str,
+)
+def test_a_block_writes_one_tile_while_it_multiplies_the_next(
+    monkeypatch, check_tile, inputs, tile, out_type, layout, width, epilogue
+):
+    algo, launch = Settings(*tile, persistent=True).algo, TileTable.launch
+
+    def on_two_blocks(table, algo):
+        algo, launched = launch(table, algo)
+        return algo, replace(launched, grid=(2, 1, 1))
+
+    monkeypatch.setattr(TileTable, "suggestions", lambda table: iter([algo]))
+    monkeypatch.setattr(TileTable, "launch", on_two_blocks)
+    m, n = 301, width * (2 if epilogue in ("swiglu", "geglu") else 1)
+    call = inputs.weights((n, 384), "int4", (1, None))
+    call |= {"bias": inputs.values(n, "fp32"), "addend": inputs.values((2, m, n), "bf16")}
+    call |= {"scale_a": inputs.scales((2, m, 1), "fp16"), "alpha": 0.1, "epilogue": epilogue}
+    out = laid_out(poisoned((2, m, width), out_type), **layout)
+    check_tile(inputs.values((2, m, 384), "bf16"), **call, out=out)
+
+
 @pytest.mark.parametrize("shared", ["nothing", "a", "b"])
 @pytest.mark.parametrize("batch", [(3,), (2, 3)], ids=str)
 def test_batches(check_tile, inputs, batch, shared):
@@ -138,12 +177,28 @@ def test_scales_past_float16_do_not_overflow(check_tile):
     assert (result == 256 * 14).all()
 
 
+@pytest.mark.parametrize(("zero", "group"), [(None, 32), (255, 128), ("uint8", 64)])
+def test_huge_float16_scales_spoil_no_tiny_ones_beside_them(check_tile, inputs, zero, group):
+    weights = inputs.weights((136, 1024), "uint4" if zero else "int4", (1, group), "fp16", zero)
+    weights["scale_b"] = inputs.scales((136, 1024 // group), "fp16", around=2.0**-14)
+    weights["scale_b"][::7, 1], weights["scale_b"][3, 2], weights["scale_b"][70, 6] = (
+        9e3,
+        65504,
+        -3e4,
+    )
+    x = inputs.values((70, 1024))
+    x[:, group : 3 * group] *= 2.0**-12
+    x[:, 6 * group : 7 * group] *= 2.0**-12
+    x[::2, group : 3 * group] = 0
+    assert np.isfinite(check_tile(x, **weights, alpha=1 / 16)).all()
+
+
 @pytest.mark.parametrize("zero", [None, "uint8", "fp16"])
-@pytest.mark.parametrize("scale", [2.0**-20, 0.01, 30])
-def test_fast_float16_scales_the_weights_and_keeps_small_scales(check_tile, inputs, scale, zero):
+@pytest.mark.parametrize("scale", [2.0**-20, 0.01, 300])
+def test_float16_scales_of_any_size(check_tile, inputs, scale, zero):
     weights = inputs.weights((136, 512), "uint4", (1, 128), zero=zero)
     weights["scale_b"] = inputs.scales((136, 4), "fp16", around=scale)
-    check_tile(inputs.values((70, 512)), **weights, precision="fast", alpha=0.01 / scale)
+    check_tile(inputs.values((70, 512)), **weights, alpha=0.01 / scale)
 
 
 @pytest.mark.gpu

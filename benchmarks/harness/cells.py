@@ -15,7 +15,6 @@ from cublaslt_py._plan import candidates
 
 RECORDED = Path(__file__).parents[1] / "data" / "h200.jsonl.gz"
 H200 = Card("H200", (9, 0), 132, 60 << 20, 130100)
-_FLOAT16_BY_INT4 = {"dtype": "float16", "weight_dtype": "int4", "scales": "1x128"}
 KINDS: dict[str, dict[str, Any]] = {
     "bf16": {},
     "FP8": {"weight_dtype": "e4m3", "scales": "channel"},
@@ -24,8 +23,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "NVFP4": {"weight_dtype": "fp4", "scales": "1x16"},
     "int4": {"weight_dtype": "int4", "scales": "1x128"},
     "uint4, zeros": {"weight_dtype": "uint4", "scales": "1x128", "zero_points": "uint8"},
-    "float16 by int4": _FLOAT16_BY_INT4,
-    "float16 by int4, fast": {**_FLOAT16_BY_INT4, "precision": "fast"},
+    "float16 by int4": {"dtype": "float16", "weight_dtype": "int4", "scales": "1x128"},
     "FP8 by FP8": {"dtype": "e4m3", "scales": "block", "out_dtype": "bf16"},
     "FP8, tensor scales": {"dtype": "e4m3", "scales": "tensor", "out_dtype": "bf16"},
     "FP8, row scales": {"dtype": "e4m3", "scales": "channel", "out_dtype": "bf16"},

@@ -32,7 +32,6 @@ class Format(NamedTuple):
     block: tuple[int | None, int | None] | None = None
     scale_dtype: torch.dtype = torch.float32
     zero_points: bool = False
-    precision: str = "default"  # of products with it
 
 
 BF16 = Format(torch.bfloat16)
@@ -53,7 +52,6 @@ class Operand(NamedTuple):
     scale: torch.Tensor | None = None
     zero: torch.Tensor | None = None
     packed: str | None = None  # the 4-bit type that `values` holds in pairs
-    precision: str = "default"
 
     def real(self) -> torch.Tensor:
         """The float32 values that the operand stands for."""
@@ -96,7 +94,7 @@ def random_operand(rows: int, columns: int, form: Format) -> Operand:
     scale = ((scale + 0.5) / spread).to(form.scale_dtype)
     if form == FP8_GROUPS:  # in aligned columns, as quantizers make them and the products want them
         scale = scale.new_zeros(scale.shape[1], rows + -rows % 4).T[:rows].copy_(scale)
-    return Operand(values, scale, zero, packed, form.precision)
+    return Operand(values, scale, zero, packed)
 
 
 def cold_copies(weight: Operand) -> list[Operand]:
@@ -111,8 +109,6 @@ def our_call(x: Operand, weight: Operand, **options: Any) -> partial[Any]:
         options = {"scale_a": x.scale, "out_dtype": torch.bfloat16, **options}
     if weight.zero is not None:
         options["zero_b"] = weight.zero
-    if weight.precision != "default":
-        options["precision"] = weight.precision
     return partial(lt.linear, x.values, values, scale_b=weight.scale, **options)
 
 

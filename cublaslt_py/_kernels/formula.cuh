@@ -87,6 +87,13 @@ struct Formula {
 
   template <int N, class Product, class TermsOf>
   __device__ void write(const Run& run, Product product, TermsOf terms_of) const {
+    const Values<N> values = results<N>(run, product, terms_of);
+    out.write(run, converted<Out, N>([&](int i) { return values.at[i]; }));
+  }
+
+  // Before they are rounded to Out.
+  template <int N, class Product, class TermsOf>
+  __device__ Values<N> results(const Run& run, Product product, TermsOf terms_of) const {
     Values<N> values = linear_part<N>(run, 0, product, terms_of(0));
 #pragma unroll
     for (Value& value : values.at) value = activate(value);
@@ -98,9 +105,11 @@ struct Formula {
       for (int i = 0; i < N; ++i) values.at[i] = values.at[i] * gates.at[i];
     }
     combine<Real>(values, read_term<N>(scale_out, run), [](Value x, Real y) { return x / y; });
-    out.write(run, converted<Out, N>([&](int i) {
-                return HOST_SCALE_OUT ? values.at[i] / Real(host_scale_out.re) : values.at[i];
-              }));
+    if constexpr (HOST_SCALE_OUT) {
+#pragma unroll
+      for (Value& value : values.at) value = value / Real(host_scale_out.re);
+    }
+    return values;
   }
 
  private:

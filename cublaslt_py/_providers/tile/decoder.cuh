@@ -14,9 +14,10 @@ constexpr bool IS_SIGNED = same<Weight, int8> || same<Weight, int4_t>;
 constexpr bool IS_CODED = DECODES && !is_float8<Weight>;
 constexpr float LIFT = same<Half, float16> ? 0x1p15f : 0x1p127f;
 constexpr float CODE_UNIT = 1 / integer_bias<Half>;
-// In float16, small scales would push integers into the subnormals, so the scales lift the rest.
-constexpr float SCALE_LIFT = same<Half, float16> && SCALES_WEIGHTS && !IS_FP4 ? 1 / CODE_UNIT : 1;
-constexpr float LEFT_OVER = !IS_CODED ? 1 : (IS_FP4 ? 0.5f : 1) / CODE_UNIT / SCALE_LIFT;
+// float16 has no range to spare for that, if the weights are then scaled. Its two nibbles go at the
+// end of 1024 and of 64 instead, where they count whole.
+constexpr uint32 BASES = REPEATS ? 0x54006400 : 0;
+constexpr float LEFT_OVER = !IS_CODED || REPEATS ? 1 : (IS_FP4 ? 0.5f : 1) / CODE_UNIT;
 constexpr int CODE_OF_ZERO = IS_SIGNED ? 1 << (bits_of<Weight> - 1) : 0;
 
 // FP4 becomes the byte 64 + 8 * value, at the end of the Half 0.5. That needs no lifting, and its
@@ -63,7 +64,8 @@ __device__ Pair code_pair(const uint32 (&words)[4], int i) {
                       : pick_bytes(words[2 * i], words[2 * i + 1], 0x0100 + 0x0202 * t);
   asm("lop3.b32 %0, %1, %2, %3, 0x6a;"  // (pair & mask) ^ signs
       : "=r"(pair)
-      : "r"(pair), "n"(nibbles ? 0x00f0000f : 0x00ff00ff), "n"(CODE_OF_ZERO * (nibbles ? 0x100001 : 0x10001)));
+      : "r"(pair), "n"(nibbles ? 0x00f0000f : 0x00ff00ff),
+        "n"(BASES + CODE_OF_ZERO * (nibbles ? 0x100001 : 0x10001)));
   return pair;
 }
 
@@ -79,9 +81,14 @@ __device__ Pair weight_pair(const uint32 (&words)[4], int i, const RowFactors& f
                               pair_of<Half>(-FP4_ZERO, -FP4_ZERO));
   } else if constexpr (IS_CODED) {
     constexpr float plain_zero = -CODE_OF_ZERO * CODE_UNIT;
-    const Pair lift = pair_of<Half>(LIFT, bits_of<W> == 4 ? LIFT / 16 : LIFT);
-    pair = multiply_add<Half>(code_pair(words, i), lift,
-                              HAS_ZERO ? factor(ZERO_WORD) : pair_of<Half>(plain_zero, plain_zero));
+    Pair lift = pair_of<Half>(LIFT, bits_of<W> == 4 ? LIFT / 16 : LIFT);
+    Pair zero = HAS_ZERO ? factor(ZERO_WORD) : pair_of<Half>(plain_zero, plain_zero);
+    if constexpr (REPEATS) {
+      lift = pair_of<Half>(1, 1);
+      zero =
+          multiply_add<Half>(zero, pair_of<Half>(1 / CODE_UNIT, 1 / CODE_UNIT), BASES | 0x80008000);
+    }
+    pair = multiply_add<Half>(code_pair(words, i), lift, zero);
   } else {
     pair = dequantized_pair<Half, W>(words[i], 0);
   }
@@ -106,7 +113,7 @@ struct Chunk {
   uint32 words[TOGETHER][2][LOADS][4];
   RowFactors factors[TOGETHER][(CHUNK + SPAN - 1) / SPAN];
 
-  __device__ void load(const Stage& stage, const Factors& all, int tile, int k) {
+  __device__ void load(const Stage& stage, const Factors& all, uint32 round, int tile, int k) {
     const uint32 lane = threadIdx.x % 32;
     const uint32 row = tile * 64 + threadIdx.x % 128 / 32 * 16 + lane / 4;
     const uint32 start = row * ROW_BYTES + lane / 4 * ROW_BYTES / 128 * 16;
@@ -127,7 +134,7 @@ struct Chunk {
       }
 #pragma unroll
       for (int i = 0; (SCALES_WEIGHTS || HAS_ZERO) && i < CHUNK; i += SPAN) {
-        factors[t][i / SPAN] = all.rows[(k + i) / SPAN][row_pair(tile + t)];
+        factors[t][i / SPAN] = all.rows[(round ? SPANS : 0) + (k + i) / SPAN][row_pair(tile + t)];
       }
     }
   }
@@ -152,7 +159,7 @@ struct Chunk<false> {
 
   const uint8* start;
 
-  __device__ void load(const Stage& stage, const Factors&, int tile, int k) {
+  __device__ void load(const Stage& stage, const Factors&, uint32, int tile, int k) {
     start = stage.weights[tile * 64] + k * sizeof(X);
   }
 

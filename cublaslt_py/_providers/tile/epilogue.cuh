@@ -1,5 +1,5 @@
-// From a warpgroup's sums to out. They pass through shared memory, which turns them so that a
-// thread has a run of one row, and lets the blocks of a split K add their parts in a fixed order.
+// The epilogue of a block with one tile. Its sums pass through shared memory, which turns them so
+// that a thread has a run of one row, and lets the blocks of a split K add them in a fixed order.
 #pragma once
 
 #include "decoder.cuh"
@@ -8,21 +8,16 @@
 constexpr int ACROSS = GROUP_COLUMNS / WIDTH,
               LINES = 128 / ACROSS;  // threads, by columns and tokens
 constexpr int GAP = LINES * SPLIT;   // between a thread's tokens; the blocks of a split take turns
-constexpr int PASSES = (STAGED_TOKENS + GAP - 1) / GAP;
+constexpr int PASSES = (TOKENS + GAP - 1) / GAP;
 constexpr int MOST_AT_ONCE = (WIDTH == 1 ? 8 : 4) / HALVES;
 constexpr int AT_ONCE = PASSES < MOST_AT_ONCE ? PASSES : MOST_AT_ONCE;  // so that waits overlap
 
-// The STAGED_TOKENS from `first` on. Registers cannot be indexed, so each case is spelled out.
-__device__ void stage_sums(Staging& staging, const Sums<Sum>& sums, int first) {
+__device__ void stage_sums(Staging& staging, const Sums<Sum>& sums) {
   const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane / 4;
 #pragma unroll
-  for (int start = 0; start < TOKENS; start += STAGED_TOKENS) {
-    if (start != first) continue;
-#pragma unroll
-    for (int j = 0; j < TILES * STAGED_TOKENS / 2; ++j) {
-      const int t = j % TILES, i = j / TILES, token = i / 4 * 8 + lane % 4 * 2 + i % 2;
-      staging[token][64 * t + i / 2 % 2 * 8 + row] = sums[t][start / 2 + i];
-    }
+  for (int j = 0; j < TILES * TOKENS / 2; ++j) {
+    const int t = j % TILES, i = j / TILES, token = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    staging[token][64 * t + i / 2 % 2 * 8 + row] = sums[t][i];
   }
 }
 
@@ -51,7 +46,7 @@ struct Writer {
     for (int half = 0; half < HALVES; ++half) terms[half] = formula.terms<WIDTH>(run, half);
   }
 
-  __device__ void write(const Staging& staging, int first, int tokens, uint32 rank) {
+  __device__ void write(const Staging& staging, int tokens, uint32 rank) {
     if (run.first >= run.last) return;
     const int column = threadIdx.x % ACROSS * WIDTH, line = threadIdx.x % 128 / ACROSS;
 #pragma unroll 1
@@ -63,7 +58,7 @@ struct Writer {
       for (int i = 0; i < AT_ONCE; ++i) {
         const int token = start + i * GAP < tokens ? start + i * GAP : start;
         runs[i] = run;
-        runs[i].row += first + token;
+        runs[i].row += token;
         row_scales[i] = read_term<WIDTH>(formula.scale_a, runs[i]);
 #pragma unroll
         for (int half = 0; half < HALVES; ++half) {
@@ -97,17 +92,10 @@ __device__ void write_tile(const Arguments& in, const Schedule& schedule, const 
                            Shared& shared, const Sums<Sum>& sums, int group) {
   Writer writer(in, job, group);
   Staging& staging = shared.staging(group);
+  sync_threads(CONSUMERS_BARRIER, 128 * GROUPS);  // all are done with the stages
+  stage_sums(staging, sums);
+  if (SPLIT > 1) publish_shared();
+  SPLIT > 1 ? sync_cluster() : sync_threads(GROUP_BARRIER + group, 128);
   const int tokens = min(uint32(in.shape.rows) - job.token, uint32{TOKENS});
-#pragma unroll 1
-  for (int first = 0; first < tokens; first += STAGED_TOKENS) {
-    // Whoever last read this memory is done: the warpgroup, or all that read the stages.
-    PERSISTENT ? sync_threads(GROUP_BARRIER + group, 128)
-               : sync_threads(CONSUMERS_BARRIER, 128 * GROUPS);
-    stage_sums(staging, sums, first);
-    if (SPLIT > 1) publish_shared();
-    SPLIT > 1 ? sync_cluster() : sync_threads(GROUP_BARRIER + group, 128);
-    const int count = min(tokens - first, STAGED_TOKENS);
-    writer.write(staging, first, count, schedule.rank % SPLIT);
-    if (!PERSISTENT) break;
-  }
+  writer.write(staging, tokens, schedule.rank % SPLIT);
 }

@@ -34,17 +34,16 @@ using RowZeros = GridRow<ZERO_ROW_SHIFT, ZERO_COLUMN_SHIFT, ZeroB, ZeroBRuns>;
 // A zero point is the nearest code, whose subtraction is exact, and a fraction. That is never
 // larger than any code's distance from the zero point, so rounding it costs what one rounding does.
 __device__ RowFactors row_factors(const float (&scales)[2], const float (&zeros)[2]) {
-  const float lifted[2] = {scales[0] * SCALE_LIFT, scales[1] * SCALE_LIFT};
   float whole[2], fraction[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     constexpr float least = -CODE_OF_ZERO, most = least + (1 << bits_of<Weight>)-1;
     const float nearest = HAS_FRACTION ? fminf(fmaxf(rintf(zeros[i]), least), most) : zeros[i];
     whole[i] = (least - nearest) * CODE_UNIT;
-    fraction[i] = (nearest - zeros[i]) * CODE_UNIT * (SCALES_WEIGHTS ? lifted[i] : 1);
+    fraction[i] = (nearest - zeros[i]) * CODE_UNIT * (SCALES_WEIGHTS ? scales[i] : 1);
   }
   RowFactors factors{};
-  if constexpr (SCALES_WEIGHTS) factors.words[0] = pair_of<Half>(lifted[0], lifted[1]);
+  if constexpr (SCALES_WEIGHTS) factors.words[0] = pair_of<Half>(scales[0], scales[1]);
   if constexpr (ZERO_WORD == 2) memcpy(factors.words, scales, sizeof scales);
   if constexpr (HAS_ZERO) factors.words[ZERO_WORD] = pair_of<Half>(whole[0], whole[1]);
   if constexpr (HAS_FRACTION)
@@ -110,6 +109,37 @@ struct StepFactors {
     for (int i = 0; i < OWN_TOKENS * SPANS; ++i) {
       const int token = i / SPANS * 32 + lane, span = i % SPANS;
       if (token < TOKENS) factors.tokens[span][token] = tokens[i / SPANS].at(span, 1);
+    }
+    if constexpr (REPEATS) divide_large_scales(factors, host_zero);
+  }
+
+ private:
+  // No trained weight overflows float16, so those that would may be slow: their stage is multiplied
+  // several times, with an equal part of their scales. The other weights count in the first round.
+  __device__ void divide_large_scales(Factors& factors, float host_zero) const {
+    constexpr float GREATEST = 65504, MOST_ROUNDS = 512;
+    const auto bound = [&](int i, int lower) {
+      const float zero = zeros[i / SPANS][lower].at(i % SPANS, host_zero);
+      return fabsf(scales[i / SPANS][lower].at(i % SPANS, 1)) * (15 + fabsf(zero));
+    };
+    float largest = 0, rounds = 1;
+#pragma unroll
+    for (int i = 0; i < 2 * PAIRS * SPANS; ++i) largest = fmaxf(largest, bound(i / 2, i % 2));
+#pragma unroll 1
+    while (__any_sync(~0U, largest > GREATEST * rounds) && rounds < MOST_ROUNDS) rounds *= 2;
+    if (lane == 0) factors.rounds = rounds;
+    if (rounds == 1) return;
+#pragma unroll
+    for (int i = 0; i < PAIRS * SPANS; ++i) {
+      const auto part = [&](float otherwise) {
+        const float share = __fdividef(1, rounds);
+        return pair_of<Half>(bound(i, 0) > GREATEST ? share : otherwise,
+                             bound(i, 1) > GREATEST ? share : otherwise);
+      };
+      RowFactors& first = factors.rows[i % SPANS][i / SPANS * 32 + lane];
+      RowFactors& later = factors.rows[SPANS + i % SPANS][i / SPANS * 32 + lane] = first;
+      later.words[0] = multiply_add<Half>(first.words[0], part(0));
+      first.words[0] = multiply_add<Half>(first.words[0], part(1));
     }
   }
 };

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..._model.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FP8, INT4, INT8, UINT4, DType
-from ..._model.problem import GATES
+from ..._model.problem import GATES, Problem
 from ..._model.scales import WHOLE, is_coarse, is_exact_in_16_bits
 from ..._model.steps import ProviderStep
 
@@ -25,19 +25,23 @@ class Form(NamedTuple):
     scales_tokens: bool
     row_words: int  # what two weight rows' scales and zero points take for a span
     whole_zero: bool
+    repeats: bool  # a stage whose weights would overflow float16, with parts of their scales
     gated: bool
+    out_bytes: int
 
     @staticmethod
-    def of(step: ProviderStep, precision: str) -> "Form":
+    def of(step: ProviderStep, problem: Problem) -> "Form":
         x, weights, scale, zero = step.a.dtype, step.b.dtype, step.scale_b, step.zero_b
         grids = filter(None, (step.scale_a, scale, zero and zero.array))
-        promotes = x in FP8 and precision != "fast"
+        promotes = x in FP8 and problem.precision != "fast"
         whole_zero = bool(zero and zero.subtracts_exactly(weights, x))
         # A zero point's fraction, times a small scale, would underflow.
         in_float16 = scale and x is scale.values.dtype is step.out.dtype is FLOAT16
         in_float16 = in_float16 and (whole_zero or not zero)
-        may_overflow = precision == "fast" and in_float16 and weights in (INT4, UINT4)
-        may_round = may_overflow or is_coarse(x, step.out.dtype)
+        # Which weights are repeated together depends on the setting, and so would the bits.
+        repeats = bool(in_float16) and weights in (INT4, UINT4)
+        repeats = repeats and not (problem.batch_invariant or step.scale_a)
+        may_round = repeats or is_coarse(x, step.out.dtype)
         scales_weights = weights.bits < x.bits and (
             may_round or is_exact_in_16_bits(step.b, scale, x, zero)
         )
@@ -46,7 +50,7 @@ class Form(NamedTuple):
         words = (1 + scales_sums if scale else 0) + (2 - whole_zero if zero else 0)
         gated = step.terms.epilogue in GATES
         scaling = span, scales_sums, bool(step.scale_a), 4 if words == 3 else words, whole_zero
-        return Form(x, weights, *scaling, gated)
+        return Form(x, weights, *scaling, repeats, gated, step.out.dtype.bits // 8)
 
     @property
     def decodes(self) -> bool:

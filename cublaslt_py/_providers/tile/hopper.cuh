@@ -142,6 +142,13 @@ __device__ void pin(T (&sums)[N]) {
   for (T& sum : sums) pin(sum);
 }
 
+// A warp's 8 x 8 values of 16 bits, held as wgmma's sums are. Lane i < 8 says where column i goes.
+__device__ inline void store_transposed(void* column, uint32 pair) {
+  asm volatile("stmatrix.sync.aligned.x1.trans.m8n8.shared.b16 [%0], {%1};"
+               :
+               : "r"(shared_address(column)), "r"(pair));
+}
+
 template <int N>
 __device__ void read_cluster(uint32 address, uint32 (&words)[N]) {
   if constexpr (N == 1) {

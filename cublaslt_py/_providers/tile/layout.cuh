@@ -62,24 +62,23 @@ struct alignas(FACTOR_WORDS ? 4 * FACTOR_WORDS : 4) RowFactors {
 
 // A stage's scales and zero points, converted for use.
 struct alignas(16) Factors {
-  RowFactors rows[FACTOR_WORDS ? SPANS : 1][FACTOR_WORDS ? ROWS / 2 : 1];
-  alignas(8) float tokens[present<BlockScaleA> ? SPANS : 1][present<BlockScaleA> ? TOKENS : 2];
+  RowFactors rows[FACTOR_WORDS ? SPANS * (1 + REPEATS) : 1][FACTOR_WORDS ? ROWS / 2 : 1];
+  alignas(8) float tokens[present<BlockScaleA> ? SPANS : 1][present<BlockScaleA> ? TOKENS : 1];
+  uint32 rounds;  // if it REPEATS: how often the stage is multiplied
 };
 
 // A warpgroup turns its sums around here. The padding spreads a warp's writes over the banks.
-constexpr int STAGED_TOKENS = PERSISTENT ? STAGED : TOKENS;
-using Staging = Sum[STAGED_TOKENS][GROUP_ROWS + 4];
+using Staging = Sum[TOKENS][GROUP_ROWS + 4];
+constexpr int PITCH = GROUP_COLUMNS * sizeof(Out);  // of a token's results in a group's outbox
 
 struct Shared {
   Stage stages[STAGES];
+  uint8 results[PERSISTENT ? GROUPS * TOKENS * PITCH : 16];
   Factors factors[STAGES];
   Barrier full[STAGES], empty[STAGES];
-  alignas(16) uint8 own_staging[PERSISTENT ? GROUPS * sizeof(Staging) : 16];
 
   // A block with only one tile has no more use for its stages.
-  __device__ Staging& staging(int group) {
-    return reinterpret_cast<Staging*>(PERSISTENT ? own_staging : stages[0].x[0][0])[group];
-  }
+  __device__ Staging& staging(int group) { return reinterpret_cast<Staging*>(stages)[group]; }
 };
 
 static_assert(sizeof(Stage) % 1024 == 0, "the swizzle repeats every 1024 bytes");

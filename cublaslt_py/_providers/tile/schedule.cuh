@@ -3,6 +3,9 @@
 
 #include "layout.cuh"
 
+// The halves of a gated product take turns in a stage. An outbox needs both in one thread.
+constexpr int BOX_ROWS = !GATED ? ROWS : PERSISTENT ? 8 : GROUP_COLUMNS;
+
 // A tile of out, and the steps of K that this block takes for it.
 struct Job {
   uint32 batch, token, column, first_step, steps;
@@ -11,8 +14,9 @@ struct Job {
 
   // Of a row in the stage. Past the end of out it is some other row, whose result is dropped.
   __device__ uint32 weight_row(const Arguments& in, int row) const {
-    const int group = row / GROUP_ROWS, half = row % GROUP_ROWS / GROUP_COLUMNS;
-    return column + group * GROUP_COLUMNS + row % GROUP_COLUMNS + half * uint32(in.formula.width);
+    if (!GATED) return column + row;
+    const int box = row / BOX_ROWS;
+    return column + box / 2 * BOX_ROWS + row % BOX_ROWS + box % 2 * uint32(in.formula.width);
   }
 };
 
@@ -50,8 +54,6 @@ __device__ void load_rows(const Arguments& in, const Job& job, uint32 step, uint
     copy_box<SHARE>(stage.x[i][first], in.x, box, full);
   }
 }
-
-constexpr int BOX_ROWS = GATED ? GROUP_COLUMNS : ROWS;
 
 __device__ Box weight_box(const Arguments& in, const Job& job, uint32 step, int row) {
   return {step * ROW_BYTES, job.weight_row(in, row), in.weight_batches > 1 ? job.batch : 0};

@@ -5,7 +5,6 @@ import itertools
 from typing import NamedTuple
 
 from ..._model.algo import Algo
-from ..._model.dtypes import INT8
 from ..._model.strided import round_up
 from .form import Form
 
@@ -36,11 +35,6 @@ class Settings(NamedTuple):
     @property
     def rows(self) -> int:
         return 64 * self.groups * self.tiles
-
-    @property
-    def staged(self) -> int:
-        """The tokens that a persistent block writes at once."""
-        return max(x for x in (8, 16, 32) if self.tokens % x == 0 and x * self.tiles <= 32)
 
     @property
     def launch_registers(self) -> int:
@@ -84,11 +78,11 @@ class Settings(NamedTuple):
         """As many stages as fit, or 0, and the shared bytes that they come to. See layout.cuh."""
         stage = self.step * (self.tokens * form.x.bits + self.rows * form.weights.bits) // 8
         spans = max(self.step // form.span, 1)
-        for_rows = spans * self.rows * 2 * form.row_words or 8
-        factors = round_up(for_rows + (spans * self.tokens * 4 if form.scales_tokens else 8), 16)
-        staged = self.staged if self.persistent else self.tokens
-        staging = 4 * (self.rows + 4 * self.groups) * staged
-        own = staging if self.persistent else 16
+        for_rows = spans * (1 + form.repeats) * self.rows * 2 * form.row_words or 8
+        factors = round_up(for_rows + 4 * (spans * self.tokens * form.scales_tokens or 1) + 4, 16)
+        staging = 4 * (self.rows + 4 * self.groups) * self.tokens
+        results = self.rows // (1 + form.gated) * self.tokens * form.out_bytes
+        own = results if self.persistent else 16
         room = _SHARED_BYTES // self.blocks - _RESERVED_BYTES - own
         stages = min(room // (stage + factors + _BARRIER_BYTES), _MOST_STAGES)
         if not self.persistent and staging > stages * stage:
@@ -108,7 +102,6 @@ class Settings(NamedTuple):
             "SPLIT": self.split,
             "SHARE": self.share,
             "PERSISTENT": self.persistent,
-            "STAGED": self.staged,
             "BLOCKS": self.blocks,
             "REGISTERS": self.registers(form),
             "PRODUCER_REGISTERS": self.producer_registers(form),
@@ -142,6 +135,4 @@ def settings_for(form: Form) -> dict[Algo, Settings]:
 def _ever_wins(settings: Settings, form: Form) -> bool:
     needless_short_step = form.decodes and settings.step == 64 and settings.tokens < 128
     cramped = settings.blocks > 1 and (settings.persistent or settings.tokens > 128)
-    # Writing is much of an int8 tile's time, and more groups do it sooner.
-    slow_to_write = form.x is INT8 and settings.tokens * settings.tiles > 192
-    return not (needless_short_step or cramped or slow_to_write)
+    return not (needless_short_step or cramped)

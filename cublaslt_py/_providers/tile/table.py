@@ -13,7 +13,7 @@ from ..._model.algo import Algo
 from ..._model.card import Card
 from ..._model.dtypes import INT8
 from ..._model.problem import Problem
-from ..._model.strided import Strided, ceil_div
+from ..._model.strided import VECTOR_BYTES, Strided, ceil_div
 from .estimate import Array, Costs, Sizes, cycles, fields_of
 from .form import Form, Tile
 from .settings import Settings, settings_for
@@ -25,7 +25,7 @@ _PREFETCH_BYTES = 256  # of each weight row
 
 class TileTable:
     def __init__(self, step: Tile, problem: Problem, card: Card) -> None:
-        self.step, self.card, self.form = step, card, Form.of(step, problem.precision)
+        self.step, self.card, self.form = step, card, Form.of(step, problem)
         self.settings, self.splits = settings_for(self.form), not problem.batch_invariant
         x, width = step.a, 4 if runs_of(step.out, 4) == "whole_and_aligned" else 1
         product = x.rows, step.b.rows, x.columns, math.prod(x.batch)
@@ -79,6 +79,7 @@ class TileTable:
             "Product": product,
             "Sum": "float32" if form.scales_sums else product,
             "SCALES_SUMS": form.scales_sums,
+            "REPEATS": form.repeats,
             "WHOLE_ZERO": form.whole_zero,
             "BATCHED": bool(step.a.batch),
         }
@@ -89,7 +90,8 @@ class TileTable:
         launch.add_tensor_map(
             "x", x, (settings.tokens // settings.share, 1024 // x.dtype.bits), 128
         )
-        box = 32 * settings.tiles if self.form.gated else settings.rows, settings.step
+        half = 8 if settings.persistent else 32 * settings.tiles  # see BOX_ROWS
+        box = half if self.form.gated else settings.rows, settings.step
         launch.add_tensor_map("weights", weights, box, settings.step * weights.dtype.bits // 8)
         launch.add_shape(self.step.out)
         launch.words |= {"n": weights.rows, "k": x.columns}
@@ -122,7 +124,8 @@ class TileTable:
         runs = step.scale_b and partial(in_a_stage, step.scale_b.block[1])
         launch.add_scale("block_scale_b", "B_", step.scale_b, runs)
         launch.add_zero(step.zero_b, zeros and partial(in_a_stage, zeros.block[1]))
-        launch.add_formula(step.terms, step.out, partial(runs_of, width=self.sizes.width))
+        width = VECTOR_BYTES // self.form.out_bytes if settings.persistent else self.sizes.width
+        launch.add_formula(step.terms, step.out, partial(runs_of, width=width))
         launch.compute_for(None, step.out.dtype)
         launch.parameters["WIDTH"] = self.sizes.width
 

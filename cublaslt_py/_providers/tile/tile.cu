@@ -11,14 +11,16 @@
 //   HOST_ZERO, WHOLE_ZERO   whether the zero point is a number, and whether a Half holds it
 //   SPAN                 the part of K over which no scale or zero point changes
 //   SCALES_SUMS, Sum     whether each span's sums are scaled, not the weights; their total's type
+//   REPEATS              whether weights that could overflow a Half are multiplied in parts
 //   TOKENS, GROUPS, TILES   a block's tile: TOKENS of x by GROUPS x TILES x 64 weight rows
 //   STEP, STAGES, CHUNK  the part of K in a stage, their number, and the part decoded at once
 //   SPLIT, SHARE         how many blocks of a cluster split K, or else share their tokens
-//   PERSISTENT, STAGED   whether a block takes many tiles; if so, it writes so many tokens at once
+//   PERSISTENT           whether a block takes many tiles
 //   BATCHED, WIDTH       whether there are batches; the columns of out that a thread writes at once
 //   BLOCKS, REGISTERS, PRODUCER_REGISTERS, SHARED_BYTES   how a multiprocessor is divided
 #include "epilogue.cuh"
 #include "factors.cuh"
+#include "outbox.cuh"
 
 // Waiting for scales takes as long as waiting for weights, so warps take turns at them. Where the
 // consumers decode, a warp gets few cycles, and the first does nothing but keep the copies going.
@@ -95,17 +97,17 @@ __device__ void release(Barrier& empty, bool taken = true) {
 // and it is the stage before that is `done` with.
 template <class Done>
 __device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
-                                         int first, Sums<Product, TOGETHER>& products,
+                                         int first, uint32 round, Sums<Product, TOGETHER>& products,
                                          Sums<Sum>& sums, Done done) {
   const Descriptor x(stage.x);
   const int tile = group * TILES + first;
   Chunk<> chunk, next;
   SpanScales scales;
-  next.load(stage, factors, tile, 0);
+  next.load(stage, factors, round, tile, 0);
 #pragma unroll
   for (int start = 0; start < STEP; start += CHUNK) {
     chunk = next;
-    if (start + CHUNK < STEP) next.load(stage, factors, tile, start + CHUNK);
+    if (start + CHUNK < STEP) next.load(stage, factors, round, tile, start + CHUNK);
     Chunk<>::Operand weights[CHUNK / DEPTH][TOGETHER];
 #pragma unroll
     for (int i = 0; i < CHUNK / DEPTH * TOGETHER; ++i) {
@@ -148,6 +150,8 @@ __device__ auto& first_if_scaling_sums(A& a, B& b) {
 __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared& shared,
                         int group) {
   Turn turn;
+  Outbox outbox(in, shared, group);
+  const uint32 pace = (TOKENS + job.steps - 1) / job.steps;
   while (true) {
     Sums<Sum> sums = {};
     Sums<Product, TOGETHER> span_sums = {};
@@ -157,23 +161,39 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
 #pragma unroll 1
     for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
       shared.full[turn.stage].wait(turn.parity);
+      const Factors& factors = shared.factors[turn.stage];
+      uint32 round = 0;
       const auto done = [&] {
-        release(shared.empty[SCALES_SUMS ? turn.stage : previous], SCALES_SUMS || step > 0);
+        const bool taken = SCALES_SUMS || (step > 0 && round == 0);
+        release(shared.empty[SCALES_SUMS ? turn.stage : previous], taken);
       };
+      const uint32 rounds = REPEATS ? factors.rounds : 1;
+#pragma unroll 1
+      do {
 #pragma unroll
-      for (int first = 0; first < TILES; first += TOGETHER) {
-        multiply(shared.stages[turn.stage], shared.factors[turn.stage], group, first,
-                 first_if_scaling_sums(span_sums, sums), sums, done);
-      }
+        for (int first = 0; first < TILES; first += TOGETHER) {
+          multiply(shared.stages[turn.stage], factors, group, first, round,
+                   first_if_scaling_sums(span_sums, sums), sums, done);
+        }
+      } while (REPEATS && __any_sync(~0U, ++round < rounds));
+      if (PERSISTENT) outbox.send((step + 1) * pace);
     }
-    wait_for_products<0>();
-    pin(sums);
-    if (PERSISTENT && !SCALES_SUMS) release(shared.empty[previous]);
-    write_tile(in, schedule, job, shared, sums, group);
-    __syncwarp();
+    if constexpr (PERSISTENT) {
+      TileTerms terms(in, job, group);
+      wait_for_products<0>();
+      pin(sums);
+      if (!SCALES_SUMS) release(shared.empty[previous]);
+      outbox.fill(in, terms, sums);
+    } else {
+      wait_for_products<0>();
+      pin(sums);
+      write_tile(in, schedule, job, shared, sums, group);
+      __syncwarp();
+    }
     if (!schedule.advance(in)) break;
     job = schedule.job(in);
   }
+  if (PERSISTENT) outbox.send(TOKENS);
   if (CLUSTER > 1) sync_cluster();  // the others may still use this block's memory
 }
 
