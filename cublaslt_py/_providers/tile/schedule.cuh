@@ -25,10 +25,22 @@ struct Job {
 // run at once share most of their reads.
 struct Schedule {
   uint32 rank = blockIdx.x % CLUSTER, item = blockIdx.x / CLUSTER;
+  uint32 dealt = 0, helper = 0, helpers = 1;
 
+  // Where the last items would leave most blocks idle, several take each, with some of its groups.
   __device__ bool advance(const Arguments& in) {
-    return PERSISTENT && (item += gridDim.x / SHARE) < uint32(in.items);
+    const uint32 clusters = gridDim.x / CLUSTER, own = blockIdx.x / CLUSTER;
+    if (!PERSISTENT || (dealt += clusters) >= uint32(in.items)) return false;
+    const uint32 left = in.items - dealt;
+    item = dealt + own;
+    if (left >= clusters) return true;
+    helpers = min(clusters / left, uint32{GROUPS});
+    helper = own / left;
+    item -= helper * left;
+    return helper < helpers;
   }
+
+  __device__ bool needs(uint32 group) const { return helpers == 1 || group % helpers == helper; }
 
   __device__ Job job(const Arguments& in) const {
     const uint32 down = in.token_tiles, across = in.row_tiles, band = in.band;

@@ -8,7 +8,7 @@ from ..._model.algo import Algo
 from ..._model.strided import round_up
 from .form import Form
 
-_TOKENS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 160, 176, 192, 224, 256)
+_TOKENS = (8, 16, 32, 48, 64, 80, 88, 96, 112, 128, 160, 176, 192, 224, 256)
 # Groups, their tiles, and blocks to a multiprocessor.
 _SHAPES = ((1, 1, 1), (1, 1, 2), (2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1), (4, 1, 1))
 # Split, share, and whether blocks are persistent.
@@ -70,6 +70,7 @@ class Settings(NamedTuple):
         needed = _BUSY_REGISTERS + decoding * form.decodes + token_scales
         return (
             self.spare_registers(form) >= needed
+            and self.tokens % (8 * self.share) == 0  # each block's part starts a swizzle pattern
             and self.tokens // 2 + _BUSY_REGISTERS <= self.launch_registers
             and self.memory(form)[0] >= _LEAST_STAGES
         )

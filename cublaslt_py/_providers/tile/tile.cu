@@ -192,6 +192,14 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
     }
     if (!schedule.advance(in)) break;
     job = schedule.job(in);
+    if (schedule.needs(group)) continue;
+#pragma unroll 1
+    for (uint32 step = 0; step < job.steps; ++step, turn.advance()) {
+      shared.full[turn.stage].wait(turn.parity);
+      release(shared.empty[turn.stage]);
+      outbox.send((step + 1) * pace);
+    }
+    break;
   }
   if (PERSISTENT) outbox.send(TOKENS);
   if (CLUSTER > 1) sync_cluster();  // the others may still use this block's memory
