@@ -109,6 +109,7 @@ def test_output_casts_into_any_layout(check_tile, inputs, out_type, layout):
     check_tile(inputs.values((40, 512), "bf16"), **weights, out=out)
 
 
+@pytest.mark.parametrize("shares_the_last", [False, True])
 @pytest.mark.parametrize(
     ("tile", "out_type", "layout", "width", "epilogue"),
     [
@@ -125,16 +126,17 @@ def test_output_casts_into_any_layout(check_tile, inputs, out_type, layout):
     ids=str,
 )
 def test_a_block_writes_one_tile_while_it_multiplies_the_next(
-    monkeypatch, check_tile, inputs, tile, out_type, layout, width, epilogue
+    monkeypatch, check_tile, inputs, tile, out_type, layout, width, epilogue, shares_the_last
 ):
     algo, launch = Settings(*tile, persistent=True).algo, TileTable.launch
 
-    def on_two_blocks(table, algo):
+    def on_fewer_blocks(table, algo):
         algo, launched = launch(table, algo)
-        return algo, replace(launched, grid=(2, 1, 1))
+        blocks = launched.grid[0] - 1 if shares_the_last else 2
+        return algo, replace(launched, grid=(blocks, 1, 1))
 
     monkeypatch.setattr(TileTable, "suggestions", lambda table: iter([algo]))
-    monkeypatch.setattr(TileTable, "launch", on_two_blocks)
+    monkeypatch.setattr(TileTable, "launch", on_fewer_blocks)
     m, n = 301, width * (2 if epilogue in ("swiglu", "geglu") else 1)
     call = inputs.weights((n, 384), "int4", (1, None))
     call |= {"bias": inputs.values(n, "fp32"), "addend": inputs.values((2, m, n), "bf16")}
