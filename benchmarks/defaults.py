@@ -3,7 +3,7 @@
 import collections
 import itertools
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import cache, lru_cache, partial
 from statistics import mean
@@ -12,6 +12,7 @@ from typing import Any
 import cublaslt_py as lt
 from cublaslt_py._kernels import compiler
 from harness.cells import H200, Cell, write_record
+from harness.memory import Memory
 from harness.operands import (
     FP8_ROWS,
     FP8_TENSOR,
@@ -29,12 +30,13 @@ from harness.processes import CORES, workers
 from harness.report import attempt, row, table
 from harness.runner import run, wanted
 from harness.timing import check, gpu_times
-from quantized import FORMATS
+from quantized import FORMATS, WEIGHT_ONLY
 
 _ALIKE = {"int8 by int8": INT8_ROWS, "FP8, tensor scales": FP8_TENSOR, "FP8, row scales": FP8_ROWS}
 KINDS = FORMATS | {name: (form, form) for name, form in _ALIKE.items()}
 LAYERS = (*LLAMA_LAYERS, *QWEN_LAYERS, (1024, 4096), (2304, 768))
-BATCH_SIZES = (1, 8, 16, 32, 64, 128, 256, 512, 1024)
+ODD_LAYERS = ((9728, 896), (896, 4864), (50257, 768))  # in bf16 alone
+BATCH_SIZES = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512, 1024, 4096)
 TILE_SETTINGS = 6  # that are timed in each cell
 VARIETY = 1.007  # on a setting's estimate, for each trait of each one that is already chosen
 
@@ -43,6 +45,7 @@ operand = cache(random_operand)
 
 @lru_cache(1)
 def copies(n: int, k: int, form: Format) -> list[Operand]:
+    Memory.after_release()  # torch keeps dead graphs' memory, and cannot free it while capturing
     return cold_copies(operand(n, k, form))[:100]
 
 
@@ -89,10 +92,16 @@ def time_cell(cell: Cell, ours: Iterable[lt.Algo]) -> dict[lt.Algo, float]:
     return dict(zip(algos, gpu_times(*pinned, rounds=3), strict=True))
 
 
+def cells_of(kind: str) -> Iterator[Cell]:
+    """The weight-only kinds are so alike that each takes every other cell, in turns."""
+    layers = LAYERS + ODD_LAYERS * (kind == "bf16")
+    for (i, (n, k)), (j, m) in itertools.product(enumerate(layers), enumerate(BATCH_SIZES)):
+        if kind not in WEIGHT_ONLY or (i + j + WEIGHT_ONLY.index(kind)) % 2:
+            yield Cell(kind, m, n, k)
+
+
 def main(options: Namespace) -> None:
-    kinds = [kind for kind in KINDS if wanted(options, kind)]
-    grid = itertools.product(kinds, LAYERS, BATCH_SIZES)
-    cells = [Cell(kind, m, n, k) for kind, (n, k), m in grid]
+    cells = [cell for kind in KINDS if wanted(options, kind) for cell in cells_of(kind)]
     table("The default's time over the best", "operands", "cells", "mean", "worst", "where")
     with workers(CORES - 1) as pool:
         start_compiling = cache(lambda x: pool.submit(compiler.cubin, x, H200.capability))

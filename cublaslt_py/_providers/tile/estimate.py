@@ -27,8 +27,9 @@ class Costs(NamedTuple):
     scaled_sum: float = 0.677  # a token, for a span
     token_scale: float = 0.575
     stored: float = 11.4  # a token
-    staged: float = 13.3  # the same in a persistent block
     added: float = 6.17  # and more in a split
+    kept: float = 3  # a token, in the outbox
+    sent: float = 8  # from the last outbox, which no product hides
     lone_stores: float = 2.75  # the share more for single elements, if one group writes them
     # Of a multiprocessor, for a byte.
     cached_byte: float = 0.0141
@@ -48,7 +49,8 @@ class Costs(NamedTuple):
     split: float = 319
     part: float = 273
     sharing: float = 976
-    persistence: float = 217
+    next_tile: float = 500  # of a persistent block
+    helping: float = 0.8  # how much of a last tile's work is saved by the groups that sit it out
     crowding: float = 1340  # for a block that leaves no room for the next kernel's
     piling: float = 0.057  # how far blocks fill one multiprocessor while another is idle
     piling_clusters: float = 0.647  # the same, for clusters of over two
@@ -85,7 +87,8 @@ class _Block(NamedTuple):
     weight_bytes: Array
     slowness: Array  # of reading them
     starting: Array
-    ending: Array
+    ending: Array  # each tile
+    draining: Array  # the last
 
 
 @functools.cache
@@ -106,15 +109,16 @@ def _block(form: Form, cost: Costs) -> _Block:
     own += cost.step + cost.chunk * step / chunk
 
     starting = cost.tile + cost.split * (split > 1) + cost.part * split + cost.sharing * (share - 1)
-    written = np.where(persistent, cost.staged, cost.stored) + cost.added * (split > 1) / split**0.5
+    written = np.where(persistent, cost.kept, cost.stored) + cost.added * (split > 1) / split**0.5
     return _Block(
         work=_norm(cost.work_power, products, operands) + scaling,
         loads=(step * tokens * form.x.bits / 8 + 64 * count * row_bytes) * cost.cached_byte,
         waits=_norm(4, own, cost.copy / stages, cost.factor_read * bool(form.row_words)),
         weight_bytes=64 * count * row_bytes,
         slowness=1 + cost.short_rows * (row_bytes < 128),
-        starting=starting + cost.persistence * persistent + cost.crowding / blocks,
-        ending=tokens * count * written,
+        starting=starting + cost.crowding / blocks,
+        ending=tokens * count * written + cost.next_tile * persistent,
+        draining=tokens * count * cost.sent * persistent,
     )
 
 
@@ -138,6 +142,9 @@ def cycles(form: Form, sizes: Sizes, cost: Costs) -> Array:
     busiest = np.maximum(np.ceil(items / multiprocessors), waves)  # a multiprocessor's blocks
     piling = np.where(split > 2, cost.piling_clusters, cost.piling)
     busiest += (waves * blocks - busiest) * piling * np.minimum(items / multiprocessors, 1)
+    helpers = np.minimum(multiprocessors // (items - (waves - 1) * multiprocessors).clip(1), groups)
+    helpers = np.where(persistent * (waves - 1), helpers, 1)
+    busiest -= cost.helping * (1 - np.ceil(groups / helpers) / groups)
 
     slowness = block.slowness + cost.rereading * (down > 1)
     reading = block.weight_bytes * cost.lone_byte * slowness
@@ -145,9 +152,9 @@ def cycles(form: Form, sizes: Sizes, cost: Costs) -> Array:
     running = np.ceil(np.ceil(k / step) / split) * _norm(4, busy, waves * block.waits)
     streaming = batches * k * n * form.weights.bits / 8 * cost.streamed_byte / multiprocessors
     starting: Array = np.where(persistent, 1, waves) * block.starting
-    ending: Array = np.sqrt(busiest * waves) * block.ending
+    ending: Array = np.sqrt(busiest * waves) * block.ending + block.draining
     if width == 1:
-        ending *= 1 + cost.lone_stores / (groups * blocks)
+        ending *= 1 + cost.lone_stores / (groups * blocks) * (1 - persistent)
     return starting + _norm(cost.memory_power, running, streaming * slowness) + ending
 
 
