@@ -37,6 +37,13 @@ __device__ T host_number(complex128 number) {
   if constexpr (!is_complex<T>) return T(number.re);
 }
 
+// Never fused with a product, which the compiler would do in some variants and not in others.
+template <class T>
+__device__ T add(T x, T y) {
+  if constexpr (same<T, float>) return __fadd_rn(x, y);
+  if constexpr (!same<T, float>) return x + y;
+}
+
 template <int N, class T, Runs RUNS>
 __device__ Packed<T, N> read_term(const Matrix<T, RUNS>& term, const Run& run) {
   if constexpr (present<T>) return term.template read<N>(run);
@@ -128,8 +135,8 @@ struct Formula {
     }
     const Value weight = host_number<Value>(beta);
     combine<Value>(values, read_term<N>(addend, run),
-                   [=](Value x, Value y) { return x + weight * y; });
-    combine<Value>(values, terms.biases, [](Value x, Value y) { return x + y; });
+                   [=](Value x, Value y) { return add(x, weight * y); });
+    combine<Value>(values, terms.biases, [](Value x, Value y) { return add(x, y); });
     return values;
   }
 };

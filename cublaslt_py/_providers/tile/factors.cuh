@@ -96,48 +96,53 @@ struct StepFactors {
 
   __device__ void store(const Arguments& in, Factors& factors) const {
     const float host_zero = in.host_zero.re;
+    float largest = 0;
 #pragma unroll
     for (int i = 0; i < PAIRS * SPANS; ++i) {
       const int r = i / SPANS, span = i % SPANS;
-      factors.rows[span][32 * r + lane] =
+      const RowFactors own =
           SCALES_ZERO
               ? RowFactors{byte_scales(scales[r], span)}
               : row_factors({scales[r][0].at(span, 1), scales[r][1].at(span, 1)},
                             {zeros[r][0].at(span, host_zero), zeros[r][1].at(span, host_zero)});
+      factors.rows[span][32 * r + lane] = own;
+      if (REPEATS) largest = fmaxf(largest, fmaxf(bounds(own).x, bounds(own).y));
     }
 #pragma unroll
     for (int i = 0; i < OWN_TOKENS * SPANS; ++i) {
       const int token = i / SPANS * 32 + lane, span = i % SPANS;
       if (token < TOKENS) factors.tokens[span][token] = tokens[i / SPANS].at(span, 1);
     }
-    if constexpr (REPEATS) divide_large_scales(factors, host_zero);
+    if constexpr (REPEATS) divide_large_scales(factors, largest);
   }
 
  private:
+  // How large the weights of two rows can be.
+  __device__ static float2 bounds(const RowFactors& own) {
+    const float2 scale = floats_of<Half>(own.words[0]);
+    const float2 least = floats_of<Half>(HAS_ZERO ? own.words[ZERO_WORD] : 0);
+    return {fabsf(scale.x) * (15 + fabsf(least.x) / CODE_UNIT),
+            fabsf(scale.y) * (15 + fabsf(least.y) / CODE_UNIT)};
+  }
+
   // No trained weight overflows float16, so those that would may be slow: their stage is multiplied
   // several times, with an equal part of their scales. The other weights count in the first round.
-  __device__ void divide_large_scales(Factors& factors, float host_zero) const {
+  __device__ void divide_large_scales(Factors& factors, float largest) const {
     constexpr float GREATEST = 65504, MOST_ROUNDS = 512;
-    const auto bound = [&](int i, int lower) {
-      const float zero = zeros[i / SPANS][lower].at(i % SPANS, host_zero);
-      return fabsf(scales[i / SPANS][lower].at(i % SPANS, 1)) * (15 + fabsf(zero));
-    };
-    float largest = 0, rounds = 1;
-#pragma unroll
-    for (int i = 0; i < 2 * PAIRS * SPANS; ++i) largest = fmaxf(largest, bound(i / 2, i % 2));
+    float rounds = 1;
 #pragma unroll 1
     while (__any_sync(~0U, largest > GREATEST * rounds) && rounds < MOST_ROUNDS) rounds *= 2;
     if (lane == 0) factors.rounds = rounds;
-    if (rounds == 1) return;
-#pragma unroll
-    for (int i = 0; i < PAIRS * SPANS; ++i) {
-      const auto part = [&](float otherwise) {
-        const float share = __fdividef(1, rounds);
-        return pair_of<Half>(bound(i, 0) > GREATEST ? share : otherwise,
-                             bound(i, 1) > GREATEST ? share : otherwise);
-      };
+#pragma unroll 1
+    for (uint32 i = 0; rounds > 1 && i < PAIRS * SPANS; ++i) {
       RowFactors& first = factors.rows[i % SPANS][i / SPANS * 32 + lane];
       RowFactors& later = factors.rows[SPANS + i % SPANS][i / SPANS * 32 + lane] = first;
+      const float2 bound = bounds(first);
+      const auto part = [&](float otherwise) {
+        const float share = __fdividef(1, rounds);
+        return pair_of<Half>(bound.x > GREATEST ? share : otherwise,
+                             bound.y > GREATEST ? share : otherwise);
+      };
       later.words[0] = multiply_add<Half>(first.words[0], part(0));
       first.words[0] = multiply_add<Half>(first.words[0], part(1));
     }

@@ -49,8 +49,10 @@ struct TileTerms {
     };
     const auto terms = [&](int half) {
       Terms<1> own = columns[c][half];
-      const uint32 lanes_own = token_scales[i / 16].words[0];
-      if (present<ScaleA>) own.row_scales = {__shfl_sync(~0U, lanes_own, token % 32)};
+#pragma unroll
+      for (int word = 0; present<ScaleA> && word < own.row_scales.WORDS; ++word) {
+        own.row_scales.words[word] = __shfl_sync(~0U, token_scales[i / 16].words[word], token % 32);
+      }
       return own;
     };
     return formula.results<1>(at(in, first + token, c), product, terms).at[0];

@@ -5,6 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from ..._model.algo import Algo
+from ..._model.dtypes import INT8
 from ..._model.strided import round_up
 from .form import Form
 
@@ -70,6 +71,7 @@ class Settings(NamedTuple):
         needed = _BUSY_REGISTERS + decoding * form.decodes + token_scales
         return (
             self.spare_registers(form) >= needed
+            and (form.x is not INT8 or self.tokens % 16 == 0 or self.tokens == 8)  # wgmma's sizes
             and self.tokens % (8 * self.share) == 0  # each block's part starts a swizzle pattern
             and self.tokens // 2 + _BUSY_REGISTERS <= self.launch_registers
             and self.memory(form)[0] >= _LEAST_STAGES
