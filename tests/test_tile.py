@@ -109,7 +109,24 @@ def test_output_casts_into_any_layout(check_tile, inputs, out_type, layout):
     check_tile(inputs.values((40, 512), "bf16"), **weights, out=out)
 
 
-@pytest.mark.parametrize("shares_the_last", [False, True])
+@pytest.fixture
+def pin_persistent(monkeypatch):
+    """Fixes the setting, and the number of clusters as a function of the usual one."""
+
+    def pin(tile, clusters, share=1):
+        algo, launch = Settings(*tile, share=share, persistent=True).algo, TileTable.launch
+
+        def on_fewer_blocks(table, algo):
+            algo, launched = launch(table, algo)
+            blocks = clusters(launched.grid[0] // share) * share
+            return algo, replace(launched, grid=(blocks, 1, 1))
+
+        monkeypatch.setattr(TileTable, "suggestions", lambda table: iter([algo]))
+        monkeypatch.setattr(TileTable, "launch", on_fewer_blocks)
+
+    return pin
+
+
 @pytest.mark.parametrize(
     ("tile", "out_type", "layout", "width", "epilogue"),
     [
@@ -126,23 +143,34 @@ def test_output_casts_into_any_layout(check_tile, inputs, out_type, layout):
     ids=str,
 )
 def test_a_block_writes_one_tile_while_it_multiplies_the_next(
-    monkeypatch, check_tile, inputs, tile, out_type, layout, width, epilogue, shares_the_last
+    pin_persistent, check_tile, inputs, tile, out_type, layout, width, epilogue
 ):
-    algo, launch = Settings(*tile, persistent=True).algo, TileTable.launch
-
-    def on_fewer_blocks(table, algo):
-        algo, launched = launch(table, algo)
-        blocks = launched.grid[0] - 1 if shares_the_last else 2
-        return algo, replace(launched, grid=(blocks, 1, 1))
-
-    monkeypatch.setattr(TileTable, "suggestions", lambda table: iter([algo]))
-    monkeypatch.setattr(TileTable, "launch", on_fewer_blocks)
+    pin_persistent(tile, lambda usual: 2)
     m, n = 301, width * (2 if epilogue in ("swiglu", "geglu") else 1)
     call = inputs.weights((n, 384), "int4", (1, None))
     call |= {"bias": inputs.values(n, "fp32"), "addend": inputs.values((2, m, n), "bf16")}
     call |= {"scale_a": inputs.scales((2, m, 1), "fp16"), "alpha": 0.1, "epilogue": epilogue}
     out = laid_out(poisoned((2, m, width), out_type), **layout)
     check_tile(inputs.values((2, m, 384), "bf16"), **call, out=out)
+
+
+@pytest.mark.parametrize("left", [1, 3])
+@pytest.mark.parametrize(
+    ("tile", "share", "scale_type", "out_type", "epilogue"),
+    [
+        ((128, 2, 1, 128), 2, "fp64", "bf16", None),
+        ((96, 3, 1, 128), 2, "fp32", "e4m3", "swiglu"),
+        ((64, 4, 1, 128), 1, "bf16", "fp32", "gelu"),
+    ],
+    ids=str,
+)
+def test_idle_blocks_share_the_last_tiles(
+    pin_persistent, check_tile, inputs, tile, share, scale_type, out_type, epilogue, left
+):
+    pin_persistent(tile, lambda usual: usual - left, share)
+    call = inputs.weights((1064, 384), "int8", (1, None))
+    call |= {"scale_a": inputs.scales((401, 1), scale_type), "out_dtype": out_type}
+    check_tile(inputs.values((401, 384), "bf16"), **call, alpha=0.1, epilogue=epilogue)
 
 
 @pytest.mark.parametrize("shared", ["nothing", "a", "b"])
@@ -179,8 +207,13 @@ def test_scales_past_float16_do_not_overflow(check_tile):
     assert (result == 256 * 14).all()
 
 
+@pytest.mark.parametrize("tile", [None, (48, 2, 2, 128)], ids=str)
 @pytest.mark.parametrize(("zero", "group"), [(None, 32), (255, 128), ("uint8", 64)])
-def test_huge_float16_scales_spoil_no_tiny_ones_beside_them(check_tile, inputs, zero, group):
+def test_huge_float16_scales_spoil_no_tiny_ones_beside_them(
+    pin_persistent, check_tile, inputs, zero, group, tile
+):
+    if tile:
+        pin_persistent(tile, lambda usual: 1)
     weights = inputs.weights((136, 1024), "uint4" if zero else "int4", (1, group), "fp16", zero)
     weights["scale_b"] = inputs.scales((136, 1024 // group), "fp16", around=2.0**-14)
     weights["scale_b"][::7, 1], weights["scale_b"][3, 2], weights["scale_b"][70, 6] = (

@@ -54,6 +54,8 @@ def layer(torch, kind, m, n, k, exact=False):
     if kind not in ("bf16", "fp8"):
         call["scale_b"], spread = scales(n, 128 if kind == "blocks" else 1)
         right = right * spread
+    if kind == "float16 by uint4":
+        call["scale_b"] = call["scale_b"].half()
     return call, (left.double() @ right.double().T).float()
 
 
@@ -83,10 +85,12 @@ def test_settings_of_every_sort_give_the_exact_product(torch, kind, m, n, k):
 
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_batch_invariant_rows_have_the_same_bits(torch, kind):
-    call, _ = layer(torch, kind, 1500, 1024, 4096)
+    call, product = layer(torch, kind, 1500, 1024, 4096)
+    # Terms that cancel, so that one more rounding would show.
+    call |= {"alpha": 0.7, "addend": product, "beta": -0.69999, "bias": product[0] / 1e5}
 
     def rows(cut, **options):
-        part = {name: call[name][cut] for name in ("x", "scale_a") if name in call}
+        part = {name: call[name][cut] for name in ("x", "scale_a", "addend") if name in call}
         return lt.linear(**call | part, batch_invariant=True, epilogue="silu", **options)
 
     whole = rows(slice(None))
@@ -94,7 +98,8 @@ def test_batch_invariant_rows_have_the_same_bits(torch, kind):
         assert torch.equal(rows(cut), whole[cut]), cut
     offered = tile_algorithms(call | {"batch_invariant": True})
     assert {algo.split_k for algo in offered} == {1}
-    assert torch.equal(rows(slice(None), algo=offered[-1]), whole)
+    for algo in {algo.swizzle: algo for algo in offered}.values():  # both epilogues
+        assert torch.equal(rows(slice(None), algo=algo), whole), algo
 
 
 def test_settings_that_do_not_fit_are_refused_with_the_reason(torch):
