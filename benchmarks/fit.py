@@ -14,6 +14,7 @@ from harness.cells import RECORDED, read_record
 
 CYCLES_PER_MICROSECOND = 1755
 NOISE = 0.04  # in a time's logarithm
+REGRET = 4  # the weight of the time that a choice loses, beside the error of one estimate
 ANCHOR = 0.04  # how hard a cost is held to its present value, so that one with no evidence stays
 
 
@@ -33,9 +34,13 @@ class Sample:
 
     def errors(self, costs: Costs) -> np.ndarray:
         """What counts is the order of the fastest, so an error common to all is mostly forgiven."""
-        errors = np.log(self.predicted(costs) / self.times)
+        predicted = self.predicted(costs)
+        errors = np.log(predicted / self.times)
         weights = (self.times.min() / self.times) ** 5
-        return (errors - np.average(errors, weights=weights) * 0.85) * np.sqrt(weights)
+        errors = (errors - np.average(errors, weights=weights) * 0.85) * np.sqrt(weights)
+        chances = (predicted.min() / predicted) ** 60  # a choice that is smooth in the costs
+        regret = np.average(self.times, weights=chances) / self.times.min() - 1
+        return np.append(errors, REGRET * regret)
 
     def regret(self, costs: Costs) -> float:
         return self.times[self.predicted(costs).argmin()] / self.times.min() - 1

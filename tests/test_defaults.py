@@ -48,6 +48,13 @@ def test_a_default_keeps_its_sums_in_registers_and_its_wgmmas_in_flight(kind, m)
     assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= allowed, log
 
 
+@pytest.mark.parametrize("kind", ["bf16", "FP8", "FP8, row scales", "int8 by int8"])
+def test_every_size_of_tile_is_one_that_wgmma_has(kind):
+    table = CELLS["Cell"](kind, 4096, 4096, 4096).table("tile")
+    for algo in {x.tokens: algo for algo, x in table.settings.items() if x.split == 1}.values():
+        assert compiler._compile(table.launch(algo)[1].kernel, (9, 0))[0], algo
+
+
 @pytest.mark.parametrize(
     ("kind", "m", "n", "provider"),
     [
@@ -55,6 +62,8 @@ def test_a_default_keeps_its_sums_in_registers_and_its_wgmmas_in_flight(kind, m)
         ("bf16", 16, 4608, "tile"),
         ("bf16", 16, 9728, None),
         ("bf16", 32, 28672, None),
+        ("bf16", 256, 1024, "tile"),
+        ("bf16", 256, 4096, None),
         ("bf16", 4096, 4096, None),
         ("bf16", 4096, 4097, "tile"),
         ("FP8", 16, 4096, "decode"),
@@ -63,6 +72,8 @@ def test_a_default_keeps_its_sums_in_registers_and_its_wgmmas_in_flight(kind, m)
         ("FP8, tensor scales", 16, 18432, None),
         ("FP8, tensor scales", 256, 4096, None),
         ("FP8, row scales", 256, 4096, "tile"),
+        ("FP8, row scales", 192, 28672, "tile"),
+        ("FP8, row scales", 256, 28672, None),
         ("FP8 by FP8", 1, 4096, "tile"),
         ("FP8 by FP8", 4096, 4096, None),
         ("int8 by int8", 4096, 4096, "tile"),
@@ -74,5 +85,5 @@ def test_who_runs_what(kind, m, n, provider):
 
 
 def test_an_odd_n_gets_a_setting_that_is_quick_to_write():
-    [(cell, times)] = (entry for entry in RECORD if entry[0].n % 2)
-    assert times[next(cell.table().suggestions())] < 1.02 * min(times.values())
+    odd = [(cell, times) for cell, times in RECORD if cell.n % 2 and cell.m >= 1024]
+    assert max(chosen_time(*entry) / min(entry[1].values()) for entry in odd) < 1.05

@@ -21,18 +21,20 @@ def _is_at_its_best(problem: Problem, card: Card) -> bool:
     route = Route(problem, card, Recipe(), cautious=False)
     if route.dequantized:
         return False
+    narrow = n <= 64 * card.multiprocessors
     if a.dtype in FP8:
         per_tensor = fp8.per_tensor(problem)
         if not (per_tensor and route.fuses_everything()):
             by_row = not route.native_blocks and not per_tensor
-            return m > 64 and problem.batches * m * n * k > (14e9 if by_row else 8e9)
+            most_rows = (384 if narrow else 192) if by_row else (192 if narrow else 64)
+            return m > most_rows and problem.batches * m * n * k > (14e9 if by_row else 8e9)
         few_rows = m <= 64
     elif route.fuses_everything():
         few_rows = m <= 32 or (m <= 128 and m * n <= 64 * max(k, 4096))
     else:
         return False
     # A small result leaves the card idle unless K is split, which it does at a higher cost.
-    small = few_rows and n <= 64 * card.multiprocessors
+    small = (few_rows and narrow) or (m <= 256 and n <= 2304)
     plain_rows = not a.batch and a.strides[-1] == 1 and a.row_alignment >= VECTOR_BYTES
     return not (small and plain_rows)
 

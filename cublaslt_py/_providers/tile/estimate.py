@@ -16,48 +16,48 @@ _USABLE_BY_LARGE_CLUSTERS = 0.88  # of the multiprocessors; pairs are always at 
 
 
 class Costs(NamedTuple):
-    """Mostly in cycles, as `benchmarks/fit.py` finds them from times on an H200."""
+    """Mostly in cycles. `benchmarks/fit.py` fits them to choose well on an H200, not one by one."""
 
     # Of a multiprocessor, for a tile of 64 weight rows.
-    product: float = 0.531  # a token in a wgmma
-    operand: float = 8.37  # a wgmma's weights, from shared memory
-    decoded: float = 2.38  # a column
-    decoded_fp4: float = 2.52
-    factor: float = 10.9  # a word, for a span
-    scaled_sum: float = 0.677  # a token, for a span
-    token_scale: float = 0.575
-    stored: float = 11.4  # a token
-    added: float = 6.17  # and more in a split
-    kept: float = 3  # a token, in the outbox
-    sent: float = 8  # from the last outbox, which no product hides
-    lone_stores: float = 2.75  # the share more for single elements, if one group writes them
+    product: float = 0.469  # a token in a wgmma
+    operand: float = 8.48  # a wgmma's weights, from shared memory
+    decoded: float = 1.81  # a column
+    decoded_fp4: float = 1.2
+    factor: float = 29.2  # a word, for a span
+    scaled_sum: float = 0.102  # a token, for a span
+    token_scale: float = 0.185
+    stored: float = 19.1  # a token
+    added: float = 6.67  # and more in a split
+    kept: float = 15.1  # a token, in the outbox
+    lone_stores: float = 2.55  # the share more for single elements, if one group writes them
     # Of a multiprocessor, for a byte.
-    cached_byte: float = 0.0141
-    streamed_byte: float = 0.0619  # with all of them reading
-    lone_byte: float = 0.0137  # of weights, with few reading
-    short_rows: float = 0.573  # the share more for these two, if a stage takes half a cache line
-    rereading: float = 0.141  # the same, if several blocks read each weight
+    cached_byte: float = 0.0146
+    streamed_byte: float = 0.0472  # with all of them reading
+    lone_byte: float = 0.0187  # of weights, with few reading
+    short_rows: float = 0.655  # the share more for these two, if a stage takes half a cache line
+    rereading: float = 0.125  # the same, if several blocks read each weight
     # Waits that another group's work can hide.
-    own_product: float = 0.427
-    own_scaling: float = 1.6
-    chunk: float = 127
-    step: float = 50.4
-    copy: float = 443  # over the stages
-    factor_read: float = 215
+    own_product: float = 0.413
+    own_scaling: float = 12.9
+    chunk: float = 147
+    copy: float = 762  # over the stages that no consumer holds
+    factor_read: float = 101
     # Once.
-    tile: float = 1630
-    split: float = 319
-    part: float = 273
-    sharing: float = 976
-    next_tile: float = 500  # of a persistent block
-    helping: float = 0.8  # how much of a last tile's work is saved by the groups that sit it out
-    crowding: float = 1340  # for a block that leaves no room for the next kernel's
-    piling: float = 0.057  # how far blocks fill one multiprocessor while another is idle
-    piling_clusters: float = 0.647  # the same, for clusters of over two
+    tile: float = 1750
+    split: float = 325
+    part: float = 77.5
+    sharing: float = 1340
+    next_tile: float = 319  # of a persistent block
+    helping: float = 0.533  # how much of a last tile's work is saved by the groups that sit it out
+    crowding: float = 934  # for a block that leaves no room for the next kernel's
+    late_start: float = 605  # if none of the next kernel's blocks can start early
+    piling: float = (
+        0.271  # how far clusters of over two fill some multiprocessors, with others idle
+    )
     # The power of the norm in which things that run at once add up.
-    work_power: float = 1.73
-    load_power: float = 4.22
-    memory_power: float = 3.88
+    work_power: float = 1.17
+    load_power: float = 6.05
+    memory_power: float = 1.87
 
 
 class Fields(NamedTuple):
@@ -87,8 +87,7 @@ class _Block(NamedTuple):
     weight_bytes: Array
     slowness: Array  # of reading them
     starting: Array
-    ending: Array  # each tile
-    draining: Array  # the last
+    ending: Array
 
 
 @functools.cache
@@ -106,19 +105,18 @@ def _block(form: Form, cost: Costs) -> _Block:
     scaled_sum = form.scales_sums * cost.scaled_sum + form.scales_tokens * cost.token_scale
     scaling = count * spans * tokens * scaled_sum
     own = (cost.own_product * products + cost.own_scaling * scaling) / groups
-    own += cost.step + cost.chunk * step / chunk
+    own += cost.chunk * step / chunk
 
     starting = cost.tile + cost.split * (split > 1) + cost.part * split + cost.sharing * (share - 1)
     written = np.where(persistent, cost.kept, cost.stored) + cost.added * (split > 1) / split**0.5
     return _Block(
         work=_norm(cost.work_power, products, operands) + scaling,
         loads=(step * tokens * form.x.bits / 8 + 64 * count * row_bytes) * cost.cached_byte,
-        waits=_norm(4, own, cost.copy / stages, cost.factor_read * bool(form.row_words)),
+        waits=_norm(4, own, cost.copy / (stages - 2), cost.factor_read * bool(form.row_words)),
         weight_bytes=64 * count * row_bytes,
         slowness=1 + cost.short_rows * (row_bytes < 128),
         starting=starting + cost.crowding / blocks,
         ending=tokens * count * written + cost.next_tile * persistent,
-        draining=tokens * count * cost.sent * persistent,
     )
 
 
@@ -139,8 +137,8 @@ def cycles(form: Form, sizes: Sizes, cost: Costs) -> Array:
     items = down * np.ceil(n / (64 * groups * tiles * share)) * share * split * batches
     usable = multiprocessors * np.where(split > 2, _USABLE_BY_LARGE_CLUSTERS, 1)
     waves = np.ceil(items / (usable * blocks))
-    busiest = np.maximum(np.ceil(items / multiprocessors), waves)  # a multiprocessor's blocks
-    piling = np.where(split > 2, cost.piling_clusters, cost.piling)
+    busiest = np.ceil(items / usable)  # a multiprocessor's blocks
+    piling = cost.piling * (split > 2)
     busiest += (waves * blocks - busiest) * piling * np.minimum(items / multiprocessors, 1)
     helpers = np.minimum(multiprocessors // (items - (waves - 1) * multiprocessors).clip(1), groups)
     helpers = np.where(persistent * (waves - 1), helpers, 1)
@@ -152,7 +150,8 @@ def cycles(form: Form, sizes: Sizes, cost: Costs) -> Array:
     running = np.ceil(np.ceil(k / step) / split) * _norm(4, busy, waves * block.waits)
     streaming = batches * k * n * form.weights.bits / 8 * cost.streamed_byte / multiprocessors
     starting: Array = np.where(persistent, 1, waves) * block.starting
-    ending: Array = np.sqrt(busiest * waves) * block.ending + block.draining
+    starting += cost.late_start * np.clip(2 - multiprocessors * blocks / items, 0, 1)
+    ending: Array = np.sqrt(busiest * waves) * block.ending
     if width == 1:
         ending *= 1 + cost.lone_stores / (groups * blocks) * (1 - persistent)
     return starting + _norm(cost.memory_power, running, streaming * slowness) + ending
