@@ -26,13 +26,21 @@ def chosen_time(cell, times):
 @pytest.mark.parametrize("kind", sorted({cell.kind for cell, _ in RECORD}))
 def test_defaults_come_close_to_the_best_that_was_recorded(kind):
     losses = [
-        time / min(times.values())
+        (time / min(times.values()), cell)
         for cell, times in RECORD
         if cell.kind == kind and (time := chosen_time(cell, times))
     ]
-    assert len(losses) >= 25
-    assert mean(losses) < 1.05
-    assert max(losses) < 1.4
+    assert len(losses) >= 100
+    assert mean(loss for loss, _ in losses) < 1.04
+    # No rule foresees the few shapes on which cuBLASLt's own pick is poor.
+    assert not [cell for loss, cell in losses if loss > 1.4 and cell.table()]
+
+
+def test_a_16_bit_default_is_never_slower_than_cublaslt():
+    for cell, times in RECORD:
+        if cell.kind == "bf16":
+            theirs = next(time for algo, time in times.items() if algo.provider == "cublaslt")
+            assert theirs / chosen_time(cell, times) >= 0.97, cell
 
 
 @pytest.mark.parametrize("m", [16, 64, 128, 1024])

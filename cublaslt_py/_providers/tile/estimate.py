@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._model.dtypes import FP4
 from .form import Form
 from .settings import settings_for
 
@@ -19,45 +18,43 @@ class Costs(NamedTuple):
     """Mostly in cycles. `benchmarks/fit.py` fits them to choose well on an H200, not one by one."""
 
     # Of a multiprocessor, for a tile of 64 weight rows.
-    product: float = 0.469  # a token in a wgmma
-    operand: float = 8.48  # a wgmma's weights, from shared memory
-    decoded: float = 1.81  # a column
-    decoded_fp4: float = 1.2
-    factor: float = 29.2  # a word, for a span
-    scaled_sum: float = 0.102  # a token, for a span
-    token_scale: float = 0.185
-    stored: float = 19.1  # a token
-    added: float = 6.67  # and more in a split
-    kept: float = 15.1  # a token, in the outbox
-    lone_stores: float = 2.55  # the share more for single elements, if one group writes them
+    product: float = 0.453  # a token in a wgmma
+    decoded: float = 2.08  # a column
+    factor: float = 15.7  # a word, for a span
+    step: float = 46
+    stored: float = 18.2  # a token
+    added: float = 8.91  # and more in a split
+    kept: float = 15  # a token, in the outbox
+    lone_stores: float = 2.33  # the share more for single elements, if one group writes them
     # Of a multiprocessor, for a byte.
-    cached_byte: float = 0.0146
-    streamed_byte: float = 0.0472  # with all of them reading
-    lone_byte: float = 0.0187  # of weights, with few reading
-    short_rows: float = 0.655  # the share more for these two, if a stage takes half a cache line
-    rereading: float = 0.125  # the same, if several blocks read each weight
+    cached_byte: float = 0.0147
+    streamed_byte: float = 0.049  # with all of them reading
+    lone_byte: float = 0.0202  # of weights, with few reading
+    short_rows: float = 0.539  # the share more for these two, if a stage takes half a cache line
+    shortest_rows: float = 0.795  # and more, for a quarter
+    rereading: float = 0.117  # the same, if several blocks read each weight
     # Waits that another group's work can hide.
-    own_product: float = 0.413
-    own_scaling: float = 12.9
-    chunk: float = 147
-    copy: float = 762  # over the stages that no consumer holds
-    factor_read: float = 101
+    own_product: float = 0.469  # the share of its products that a group waits for
+    own_decoding: float = 0.544
+    scaled_sum: float = 2.3  # a token, for a span
+    token_scale: float = 1.06
+    chunk: float = 92.4
+    copy: float = 788  # over the stages that no consumer holds
+    factor_read: float = 130
     # Once.
-    tile: float = 1750
-    split: float = 325
-    part: float = 77.5
-    sharing: float = 1340
-    next_tile: float = 319  # of a persistent block
-    helping: float = 0.533  # how much of a last tile's work is saved by the groups that sit it out
-    crowding: float = 934  # for a block that leaves no room for the next kernel's
-    late_start: float = 605  # if none of the next kernel's blocks can start early
-    piling: float = (
-        0.271  # how far clusters of over two fill some multiprocessors, with others idle
-    )
+    tile: float = 1780
+    split: float = 277
+    part: float = 70.1
+    sharing: float = 1410
+    next_tile: float = 217  # of a persistent block
+    helping: float = 0.643  # how much of a last tile's work is saved by the groups that sit it out
+    crowding: float = 991  # for a block that leaves no room for the next kernel's
+    late_start: float = 622  # if none of the next kernel's blocks can start early
+    piling: float = 0.227  # how far clusters of over two crowd some multiprocessors
     # The power of the norm in which things that run at once add up.
-    work_power: float = 1.17
-    load_power: float = 6.05
-    memory_power: float = 1.87
+    work_power: float = 1.45
+    load_power: float = 7.96
+    memory_power: float = 2.09
 
 
 class Fields(NamedTuple):
@@ -99,22 +96,20 @@ def _block(form: Form, cost: Costs) -> _Block:
     row_bytes = step * form.weights.bits / 8
 
     products = count * wgmmas * tokens * cost.product
-    column = cost.decoded_fp4 if form.weights is FP4 else cost.decoded
-    operands = count * (step * column if form.decodes else wgmmas * cost.operand)
-    operands += count * spans * form.row_words * cost.factor
+    decoding = count * (step * form.decodes * cost.decoded + spans * form.row_words * cost.factor)
     scaled_sum = form.scales_sums * cost.scaled_sum + form.scales_tokens * cost.token_scale
     scaling = count * spans * tokens * scaled_sum
-    own = (cost.own_product * products + cost.own_scaling * scaling) / groups
+    own = (cost.own_product * products + cost.own_decoding * decoding + scaling) / groups
     own += cost.chunk * step / chunk
 
     starting = cost.tile + cost.split * (split > 1) + cost.part * split + cost.sharing * (share - 1)
     written = np.where(persistent, cost.kept, cost.stored) + cost.added * (split > 1) / split**0.5
     return _Block(
-        work=_norm(cost.work_power, products, operands) + scaling,
+        work=_norm(cost.work_power, products, decoding) + count * cost.step,
         loads=(step * tokens * form.x.bits / 8 + 64 * count * row_bytes) * cost.cached_byte,
         waits=_norm(4, own, cost.copy / (stages - 2), cost.factor_read * bool(form.row_words)),
         weight_bytes=64 * count * row_bytes,
-        slowness=1 + cost.short_rows * (row_bytes < 128),
+        slowness=1 + cost.short_rows * (row_bytes < 128) + cost.shortest_rows * (row_bytes < 64),
         starting=starting + cost.crowding / blocks,
         ending=tokens * count * written + cost.next_tile * persistent,
     )
