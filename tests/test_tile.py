@@ -132,7 +132,7 @@ def pin_persistent(monkeypatch):
     [
         ((256, 2, 1, 64), "bf16", {}, 328, None),
         ((96, 2, 2, 128), "fp16", {"offset": 8, "padding": 16}, 328, "swiglu"),
-        ((192, 3, 1, 64), "bf16", {"offset": 3, "padding": 2}, 323, "relu"),
+        ((160, 3, 1, 128), "bf16", {"offset": 3, "padding": 2}, 323, "relu"),
         ((80, 1, 1, 128), "fp16", {"offset": 1}, 321, "geglu"),
         ((48, 2, 2, 128), "fp32", {"offset": 1, "padding": 2}, 327, None),
         ((64, 4, 1, 128), "fp32", {}, 324, "swiglu"),

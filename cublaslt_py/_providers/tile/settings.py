@@ -136,6 +136,7 @@ def settings_for(form: Form) -> dict[Algo, Settings]:
 
 
 def _ever_wins(settings: Settings, form: Form) -> bool:
-    needless_short_step = form.decodes and settings.step == 64 and settings.tokens < 128
+    needs_room = settings.tokens >= 128 and (settings.groups, settings.tiles) == (2, 1)
+    needless_short_step = form.decodes and settings.step == 64 and not needs_room
     cramped = settings.blocks > 1 and (settings.persistent or settings.tokens > 128)
     return not (needless_short_step or cramped)
