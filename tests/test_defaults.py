@@ -51,8 +51,9 @@ def test_a_default_keeps_its_sums_in_registers_and_its_wgmmas_in_flight(kind, m)
     default = next(table.suggestions())
     log = compiler._compile(table.launch(default)[1].kernel, (9, 0), b"-Xptxas=-v")[1]
     assert not re.search(r"C75\d\d", log), log
-    # Four groups have so few registers that int8's counters spill, yet they win in the record.
-    allowed = 32 if kind == "int8 by int8" and table.settings[default].groups == 4 else 0
+    # NVRTC 13.5 spills the schedule's counters here, mostly in the producer, and no sums.
+    spills_counters = kind == "FP8 by FP8" and compiler._nvrtc("nvrtcVersion") > [13, 0]
+    allowed = 96 if spills_counters and table.settings[default].persistent else 0
     assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= allowed, log
 
 
