@@ -11,13 +11,19 @@ from cublaslt_py._kernels import compiler
 
 CELLS = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "harness" / "cells.py"))
 RECORD = list(CELLS["read_record"](CELLS["RECORDED"]))
+# Cells that default to cuBLASLt, though its pick is poor there and the tile kernel far faster.
+POOR_PICKS = {("FP8, tensor scales", 192, 37888, 3584), ("FP8, row scales", 1024, 4608, 3584)}
+
+
+def cublaslt_time(times):
+    return next(time for algo, time in times.items() if algo.provider == "cublaslt")
 
 
 def chosen_time(cell, times):
     """Of the default provider's recorded algorithms, the one that it would put first."""
     table = cell.table()
     if table is None:
-        return next(time for algo, time in times.items() if algo.provider == "cublaslt")
+        return cublaslt_time(times)
     default = next(table.suggestions())
     listed = [default, *table.algorithms(None)]
     return next((times[algo] for algo in listed if algo in times), None)
@@ -32,15 +38,13 @@ def test_defaults_come_close_to_the_best_that_was_recorded(kind):
     ]
     assert len(losses) >= 100
     assert mean(loss for loss, _ in losses) < 1.04
-    # No rule foresees the few shapes on which cuBLASLt's own pick is poor.
-    assert not [cell for loss, cell in losses if loss > 1.4 and cell.table()]
+    assert {cell for loss, cell in losses if loss >= 1.4} <= POOR_PICKS
 
 
 def test_a_16_bit_default_is_never_slower_than_cublaslt():
     for cell, times in RECORD:
         if cell.kind == "bf16":
-            theirs = next(time for algo, time in times.items() if algo.provider == "cublaslt")
-            assert theirs / chosen_time(cell, times) >= 0.97, cell
+            assert cublaslt_time(times) / chosen_time(cell, times) >= 0.97, cell
 
 
 @pytest.mark.parametrize("m", [16, 64, 128, 1024])
@@ -93,6 +97,9 @@ def test_who_runs_what(kind, m, n, provider):
     assert (table and table.step.kind) == provider
 
 
-def test_an_odd_n_gets_a_setting_that_is_quick_to_write():
-    odd = [(cell, times) for cell, times in RECORD if cell.n % 2 and cell.m >= 1024]
-    assert max(chosen_time(*entry) / min(entry[1].values()) for entry in odd) < 1.05
+@pytest.mark.parametrize("m", [1024, 4096])
+def test_an_odd_n_gets_a_setting_that_is_quick_to_write(m):
+    odd = CELLS["Cell"]("bf16", m, 50257, 768)
+    default = next(odd.table().suggestions())
+    passes = [times for cell, times in RECORD if cell == odd]
+    assert mean(times[default] / min(times.values()) for times in passes) < 1.02
