@@ -16,6 +16,7 @@ from ._errors import (
 )
 from ._info import info, release, stats
 from ._model.algo import Algo
+from ._operations.experts import grouped_linear, routed_linear
 from ._operations.matmul import linear, matmul
 from ._operations.quantize import quantize
 from ._plan import Plan
@@ -35,6 +36,7 @@ __all__ = [
     "Tensor",
     "TuningFileError",
     "autotune",
+    "grouped_linear",
     "info",
     "linear",
     "load_tuning",
@@ -43,6 +45,7 @@ __all__ = [
     "plan_for",
     "quantize",
     "release",
+    "routed_linear",
     "stats",
     "view",
     "warm_up",

@@ -13,7 +13,7 @@ from ._plan import Plan, build
 
 def default_plan(operation: Operation, problem: Any) -> Plan:
     """`build`'s plan, to launch and not to show: its step may be the neighbour's."""
-    product = problem.simplified() if isinstance(problem, Problem) else None
+    product = problem.simplified() if type(problem) is Problem else None
     if not product or not (family := _all_but_rows(product)):
         return build(operation, problem)
     plans, group = _plans_of(operation, family), typical_rows(product.m)

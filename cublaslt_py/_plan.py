@@ -12,6 +12,7 @@ from ._errors import ArgumentError, NotSupportedError
 from ._kernels.passes import launch_for
 from ._model.algo import Algo
 from ._model.card import Card
+from ._model.experts import ExpertProblem
 from ._model.problem import Problem
 from ._model.steps import Multiply, ProviderStep, Recipe, Step
 from ._operations import Operation
@@ -83,6 +84,8 @@ def candidates(outline: Recipe, card: Card, name: str | None = None) -> Iterator
     multiply = _multiply(outline)
     at, product = outline.steps.index(multiply), multiply.problem
     for provider in _providers.PROVIDERS:
+        if isinstance(product, ExpertProblem) and not provider.takes_experts:
+            continue
         if name not in (None, provider.name) or not provider.can_run(product, card):
             continue
         if name or provider.should_run(product, card):
@@ -113,7 +116,7 @@ def build(operation: Operation, problem: Any, algo: Algo | None = None) -> Plan:
     if any(isinstance(step, Multiply) for step in recipe.steps):
         recipe, chosen, products = _product(recipe, card, algo, problem)
     launches = [
-        products.pop(0) if isinstance(step, ProviderStep) else launch_for(step)
+        products.pop(0) if isinstance(step, ProviderStep) else launch_for(step, chosen)
         for step in recipe.steps
     ]
     return Plan(operation, problem, tuple(recipe.steps), recipe.scratch_bytes, chosen, launches)

@@ -9,6 +9,7 @@ from .._model.arguments import Arguments
 from .._model.dtypes import BFLOAT16, E4M3, E8M0, FLOAT32, HALVES, DType
 from .._model.problem import Problem
 from .._model.strided import Shape, Strided, ceil_div
+from .._operations import checks
 from .._operations.matmul import MATMUL, arguments
 from .._plan import Plan, build
 from .cases import GROUPS, OPTIONS, Case, expand, parse_sweep
@@ -82,13 +83,13 @@ def problem_of(case: Case, device: int) -> Problem:
         transpose_b=case.layout == "nk",
         out_dtype=case.out_dtype,
         precision=case.precision,
-        whole_zero=arguments.whole_number(numbers.get("zero_b")),
+        whole_zero=checks.whole_number(numbers.get("zero_b")),
     )
     return arguments.describe(options, Arguments(device, arrays, numbers))
 
 
 def _bias_type(a: DType, out: str | None) -> DType:
-    dtype = dtypes.parse(out, "out_dtype") if out else arguments.default_out_dtype(a, plain=False)
+    dtype = dtypes.parse(out, "out_dtype") if out else checks.default_out_dtype(a, plain=False)
     return dtype if dtype.bits >= 16 else BFLOAT16
 
 

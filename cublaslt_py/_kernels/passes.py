@@ -4,6 +4,7 @@ import math
 from functools import partial
 from pathlib import Path
 
+from .._model.algo import Algo
 from .._model.steps import Finish, Pack, Quantize, Step
 from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div
 from .launch import Launch, runs_of
@@ -15,7 +16,8 @@ _SMALL_ARRAY = 1 << 21  # elements; up to here, more threads with less work each
 _MAX_GRID = 65535  # in y and z; kernels loop over the rest
 
 
-def launch_for(step: Step) -> Launch:
+def launch_for(step: Step, algo: Algo | None = None) -> Launch:
+    """`algo` is that of the plan's product."""
     if isinstance(step, Pack):
         return _pack(step)
     if isinstance(step, Finish):

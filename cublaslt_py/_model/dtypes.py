@@ -78,9 +78,9 @@ E8M0 = _add("float8_e8m0fnu", 8, "kDLFloat8_e8m0fnu", "CUDA_R_8F_UE8M0")
 FP4 = _add("float4_e2m1fn", 4, "kDLFloat4_e2m1fn", "CUDA_R_4F_E2M1")
 INT4 = _add("int4", 4, "kDLInt")
 UINT4 = _add("uint4", 4, "kDLUInt")
+INT64 = _add("int64", 64, "kDLInt")
 # These serve only as a bias, an addend or a zero point, which the kernels convert.
 _add("int16", 16, "kDLInt")
-_add("int64", 64, "kDLInt")
 _add("uint16", 16, "kDLUInt")
 _add("uint64", 64, "kDLUInt")
 

@@ -59,6 +59,39 @@ class Multiply(Step):
     problem: Problem
 
 
+@dataclass(frozen=True)
+class Routes:
+    """Which expert each row of a product's out has. Its b and terms have a batch of experts."""
+
+    sharing: int  # how many neighbouring rows of out have one row of a and of scale_a
+    ids: Strided | None = None  # (T, S, 1), where the rows are too few to be worth a sort
+    tiles: Strided | None = None  # otherwise a Sort's two results
+    order: Strided | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Sort(Step):
+    """Lists each expert's rows in `order`, and deals them into the next product's `tiles`."""
+
+    indices: Strided  # as in ExpertProblem
+    experts: int
+    rows: int
+    tiles: Strided
+    order: Strided | None  # None where the indices are the ends of groups
+    out: Strided | None  # its rows that have no expert become 0
+
+
+@dataclass(frozen=True, repr=False)
+class Combine(Step):
+    """out[t] = the sum of weights[t, s] * parts[t, s] over those s whose id names an expert."""
+
+    parts: Strided
+    weights: Strided
+    ids: Strided
+    experts: int
+    out: Strided
+
+
 @dataclass(frozen=True, repr=False)
 class ProviderStep(Step):
     """out = the terms applied to scaled a @ b.T, by an algorithm. Each provider has a subclass."""
@@ -70,6 +103,7 @@ class ProviderStep(Step):
     scale_a: Scale | None = None
     scale_b: Scale | None = None
     zero_b: Zero | None = None
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True, repr=False)

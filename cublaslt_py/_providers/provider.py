@@ -43,3 +43,4 @@ class Provider(NamedTuple):
     can_run: Callable[[Problem, Card], bool] = lambda *_: True
     should_run: Callable[[Problem, Card], bool] = lambda *_: True
     needs: str = "a kernel for it"  # said when it is pinned and cannot run
+    takes_experts: bool = False  # or it is never shown an ExpertProblem

@@ -11,7 +11,7 @@ from .._model.dtypes import parse
 from .._model.problem import GATES
 from .._model.scales import WHOLE
 from .._model.strided import resized
-from .._operations.matmul.arguments import SCALES, default_out_dtype
+from .._operations.checks import SCALES, default_out_dtype
 from .._operations.quantize import new_scale_layout
 
 _REMEDY = "Detach the inputs, or call under torch.no_grad()."

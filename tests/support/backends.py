@@ -13,8 +13,8 @@ from cublaslt_py._kernels import compiler
 from cublaslt_py._kernels.passes import launch_for
 from cublaslt_py._model.card import Card
 from cublaslt_py._model.steps import Multiply, ProviderStep
+from cublaslt_py._operations.checks import whole_number
 from cublaslt_py._operations.matmul import MATMUL
-from cublaslt_py._operations.matmul.arguments import whole_number
 from cublaslt_py._operations.quantize import QUANTIZE
 from cublaslt_py._plan import candidates
 from support.dlpack import CUDA, Producer

@@ -10,7 +10,8 @@ from ..._model.rows import telling_rows
 from ..._model.steps import Finish, Multiply, Pack, Recipe
 from ..._native import run
 from .. import Operation
-from .arguments import SCALES, Options, describe, is_number, whole_number
+from ..checks import SCALES, is_number, whole_number
+from .arguments import Options, describe
 from .reference import evaluate
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -51,21 +52,35 @@ def after_product(
     return x / divisor if problem.host_scale_out else x
 
 
+def wide_type(problem: Problem) -> np.dtype[Any]:
+    return (COMPLEX128 if problem.a.dtype.is_complex else FLOAT64).numpy
+
+
+def real_values(
+    stored: Values,
+    operand: Strided,
+    scale: Scale | None,
+    zero: Zero | None,
+    read: Reader,
+    numbers: Mapping[str, complex],
+) -> Values:
+    if zero and zero.array:
+        stored = stored - spread(read(zero.array.values).real, zero.array, operand)
+    elif zero:
+        stored = stored - numbers[zero.host[0]]
+    return stored * spread(read(scale.values).real, scale, operand) if scale else stored
+
+
 def evaluate(problem: Problem, read: Reader, numbers: Mapping[str, complex]) -> list[Values]:
     """The result in double precision, then rounded. `numbers` has the factors on the host."""
-    wide = (COMPLEX128 if problem.a.dtype.is_complex else FLOAT64).numpy
 
     def widened(array: Strided) -> Values:
-        return read(array).astype(wide)
+        return read(array).astype(wide_type(problem))
 
     def operand(array: Strided, scale: Scale | None, zero: Zero | None = None) -> Values:
         shared = array.size and not any(array.strides[:-2])  # so broadcast without a copy
-        values = widened(array.first_matrix() if shared else array)
-        if zero and zero.array:
-            values = values - spread(read(zero.array.values), zero.array, array)
-        elif zero:
-            values = values - numbers[zero.host[0]]
-        return values * spread(read(scale.values), scale, array) if scale else values
+        stored = widened(array.first_matrix() if shared else array)
+        return real_values(stored, array, scale, zero, read, numbers)
 
     with np.errstate(all="ignore"):
         a = operand(problem.a, problem.scale_a)

@@ -39,7 +39,8 @@ def _is_at_its_best(problem: Problem, card: Card) -> bool:
     return not (small and plain_rows)
 
 
-PROVIDER = Provider("cublaslt", lambda *x: Route(*x).add_steps(), CublasTable)
+_NEEDS = "one weight matrix for all the rows of a batch, and an algorithm for their types"
+PROVIDER = Provider("cublaslt", lambda *x: Route(*x).add_steps(), CublasTable, needs=_NEEDS)
 AT_ITS_BEST = PROVIDER._replace(should_run=_is_at_its_best)
 # Where that gets no sound algorithm: the bare product, and then an aligned one.
 UNFUSED = PROVIDER._replace(add_steps=lambda *x: Route(*x, fuses=False).add_steps())
