@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from ._model.dtypes import BFLOAT16, FLOAT32
+from ._model.experts import ExpertProblem
 from ._model.problem import GATES, Problem
 from ._model.scales import WHOLE
 from ._model.steps import Finish, Pack, Recipe, Step
@@ -24,9 +25,18 @@ _K = {"a": -1, "scale_a": -1, "b": -1, "scale_b": -1, "zero_b": -1}
 
 
 def add_bounded(add: AddSteps, problem: Problem, recipe: Recipe) -> None:
-    """Adds the steps that `add` would, with no more than MOST_BYTES of new scratch."""
+    """Adds the steps that `add` would, with no more than MOST_BYTES of new scratch.
+
+    Experts get one copy of the routed rows on top, since each part reads all their weights again.
+    """
     previous: list[Step] = []
-    for part in _fitting(add, problem, recipe.scratch_bytes, MOST_BYTES):
+    base = recipe.scratch_bytes
+    if isinstance(problem, ExpertProblem):
+        copy = problem.pairs * max(x.columns * x.dtype.itemsize for x in (problem.a, problem.out))
+        parts = _by_tokens(add, problem, base, MOST_BYTES + max(copy - base, 0))
+    else:
+        parts = _fitting(add, problem, base, MOST_BYTES)
+    for part in parts:
         # A copy that the part before made in the same place is still there.
         recipe.steps += (x for x in part.steps if not (x in previous and _copies_an_input(x)))
         recipe.scratch_bytes, previous = max(recipe.scratch_bytes, part.scratch_bytes), part.steps
@@ -34,6 +44,17 @@ def add_bounded(add: AddSteps, problem: Problem, recipe: Recipe) -> None:
 
 def _copies_an_input(step: Step) -> bool:
     return isinstance(step, Pack) and step.source.slot != SCRATCH
+
+
+def _by_tokens(add: AddSteps, problem: ExpertProblem, base: int, most: int) -> Iterator[Recipe]:
+    whole = Recipe([], base)
+    add(problem, whole)
+    cuts = _cuts(problem.m, ceil_div(whole.scratch_bytes - base, most) or 1, 1)
+    if len(cuts) == 1 or problem.grouped:  # groups need no more than a copy of a
+        yield whole
+        return
+    for cut in cuts:
+        yield from _by_tokens(add, problem.tokens(*cut), base, most)
 
 
 def _fitting(add: AddSteps, problem: Problem, base: int, most: int) -> Iterator[Recipe]:

@@ -12,7 +12,8 @@ from .._model.arguments import Factors
 from .._model.dtypes import COMPLEX128, FLOAT64, INT32, DType
 from .._model.problem import GATES, Terms
 from .._model.scales import Scale, Zero
-from .._model.strided import VECTOR_BYTES, Strided, ceil_div, round_up
+from .._model.steps import Routes
+from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div, round_up
 from . import compiler
 
 Slots = Mapping[str, int]  # each one's place among a call's addresses and numbers
@@ -109,16 +110,32 @@ class Launch:
             *batch, row, column = ((0,) * len(words) + array.strides)[-self.rank - 2 :]
             self.words.update(zip(words, (0, row, column, *batch), strict=True))
 
-    def add_tensor_map(self, member: str, x: Strided, box: tuple[int, int], swizzle: int) -> None:
-        """For boxes of (rows, columns) of matrices with dense rows, swizzled over so many bytes.
+    def add_pointer(self, member: str, array: Strided | None) -> None:
+        if array:
+            self.pointers[len(self.words)] = array
+        self.words[member] = 0
+
+    def add_routes(self, routes: Routes | None) -> None:
+        """With ids as a matrix whose rows are tokens."""
+        routes = routes or Routes(0)
+        ids = routes.ids and routes.ids.reshaped(routes.ids.shape[:2], routes.ids.strides[:2])
+        self.add_matrix("routes.ids", ids)
+        self.words["routes.experts"] = routes.experts
+        for name in ("tiles", "order"):
+            self.add_pointer(f"routes.{name}", getattr(routes, name))
+            self.parameters[name.title()] = "int32" if getattr(routes, name) else "Absent"
+        self.parameters |= {"CHOICES": ids.columns if ids else 1, "SHARING": routes.sharing}
+
+    def add_tensor_map(self, member: str, x: Strided, box: Shape, swizzle: int) -> None:
+        """For boxes over the last axes of an array with dense rows, swizzled over so many bytes.
 
         Its axes are bytes, rows and any batch axes. An axis that is repeated has one element.
         """
-        length, wide = (ceil_div(n * x.dtype.bits, 8) for n in (x.columns, box[1]))
+        length, wide = (ceil_div(n * x.dtype.bits, 8) for n in (x.columns, box[-1]))
         outer = list(zip(x.shape[-2::-1], x.strides[-2::-1], strict=True))
         extents = [length, *(n if step else 1 for n, step in outer)]
         pitches = [step * x.dtype.bits // 8 or round_up(length, VECTOR_BYTES) for _, step in outer]
-        sides = [wide, box[0], *[1] * len(x.batch)]
+        sides = [wide, *box[-2::-1], *[1] * (len(x.shape) - len(box))]
         geometry = (0, 32, 64, 128).index(swizzle), extents, pitches, sides
         self.tensor_maps[len(self.words)] = x, geometry
         self.words |= {f"{member}.words[{i}]": 0 for i in range(16)}

@@ -1,11 +1,14 @@
-"""The launches of pack, finish and quantize, which each pass once over an array."""
+"""The launches of the steps that belong to no provider, which each pass once over an array."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from .._model.algo import Algo
-from .._model.steps import Finish, Pack, Quantize, Step
+from .._model.algo import Algo, sides
+from .._model.experts import MAX_EXPERTS
+from .._model.rows import BAND_ROWS
+from .._model.steps import Combine, Finish, Pack, Quantize, Sort, Step
 from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div
 from .launch import Launch, runs_of
 
@@ -14,6 +17,8 @@ _THREADS = 256
 _HELD_RUNS = 4  # that a thread of quantize keeps in registers
 _SMALL_ARRAY = 1 << 21  # elements; up to here, more threads with less work each finish sooner
 _MAX_GRID = 65535  # in y and z; kernels loop over the rest
+_SORTED_ROWS, _MOST_SORTERS = 2048, 64  # for a block of the sort; each also counts all the others
+_ZEROED_BYTES, _MOST_ZEROERS = 1 << 17, 64
 
 
 def launch_for(step: Step, algo: Algo | None = None) -> Launch:
@@ -22,6 +27,12 @@ def launch_for(step: Step, algo: Algo | None = None) -> Launch:
         return _pack(step)
     if isinstance(step, Finish):
         return _finish(step)
+    if isinstance(step, Sort):
+        tile = algo and sides(algo.tile)
+        assert tile
+        return _sort(step, tile[1])
+    if isinstance(step, Combine):
+        return _combine(step)
     assert isinstance(step, Quantize)
     in_columns = step.block[1] == 1 and step.source.columns > 1 and not step.out
     return _column_scales(step) if in_columns else _quantize(step)
@@ -91,6 +102,40 @@ def _finish(step: Finish) -> Launch:
     launch.parameters |= {"WIDTH": width, "HEIGHT": height}
     shifted = runs(out) == "consecutive"
     _cover(launch, out.batch, ceil_div(out.rows, height), ceil_div(out.columns, width) + shifted)
+    return launch
+
+
+def _sort(step: Sort, height: int) -> Launch:
+    routes, out = step.routes, step.out
+    threads = _THREADS if step.rows <= 4 * _THREADS else 1024
+    launch = Launch(_FOLDER / "sort.cu", block=(threads, 1, 1), shared_bytes=12 * (MAX_EXPERTS + 2))
+    assert routes.ids
+    # As one column where they can be, which spares a division for each.
+    ids = (routes.ids.merged(0) or routes.ids) if routes.order else routes.ids.transposed()
+    launch.add_routes(replace(routes, ids=ids, sharing=1))
+    sorters = min(ceil_div(step.rows, _SORTED_ROWS), _MOST_SORTERS) if routes.order else 1
+    launch.words |= {"rows": step.rows, "height": height, "band_tiles": BAND_ROWS // height}
+    launch.words["sorters"] = sorters
+    width = VECTOR_BYTES // out.dtype.itemsize if out else 1
+    launch.add_matrix("out", out, partial(runs_of, width=width))
+    launch.words["width"] = out.columns if out else 0
+    launch.parameters |= {"WIDTH": width, "THREADS": threads, "MAX_EXPERTS": MAX_EXPERTS}
+    zeroers = ceil_div(out.size * out.dtype.itemsize, _ZEROED_BYTES) if out else 0
+    launch.grid = (sorters + min(zeroers, _MOST_ZEROERS), 1, 1)
+    return launch
+
+
+def _combine(step: Combine) -> Launch:
+    out, parts, weights = step.out, step.parts, step.weights
+    width = VECTOR_BYTES // parts.dtype.itemsize
+    launch, runs = _start("combine", out), partial(runs_of, width=width)
+    launch.add_routes(step.routes)
+    launch.add_matrix("parts", parts, runs)
+    launch.add_matrix("weights", weights.reshaped(weights.shape[:2], weights.strides[:2]))
+    launch.add_matrix("out", out, runs)
+    launch.compute_for(parts.dtype, out.dtype)
+    launch.parameters["WIDTH"] = width
+    _cover(launch, (), out.rows, ceil_div(out.columns, width))
     return launch
 
 

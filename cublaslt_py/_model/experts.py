@@ -13,6 +13,11 @@ MAX_EXPERTS = 4096  # the sort counts their rows in shared memory
 MAX_PAIRS = 1 << 30
 
 
+def most_tiles(pairs: int, experts: int, height: int) -> int:
+    """For any routing, if each expert's rows are dealt into tiles of that height."""
+    return min(pairs, (pairs + experts * (height - 1)) // height)
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ExpertProblem(Problem):
     """T tokens choose S experts each, and each such *pair* has a row of the product.

@@ -6,6 +6,7 @@ from .strided import round_up
 
 MOST_CLOSE_ROWS = 8192  # up to here, a group is no higher than the smallest tile
 MOST_TYPICAL_ROWS = 1 << 17
+BAND_ROWS = 2048  # whose tiles run side by side, so that they share their reads of the weights
 
 
 def typical_rows(m: int) -> int:

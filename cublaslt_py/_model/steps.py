@@ -63,32 +63,29 @@ class Multiply(Step):
 class Routes:
     """Which expert each row of a product's out has. Its b and terms have a batch of experts."""
 
-    sharing: int  # how many neighbouring rows of out have one row of a and of scale_a
-    ids: Strided | None = None  # (T, S, 1), where the rows are too few to be worth a sort
-    tiles: Strided | None = None  # otherwise a Sort's two results
-    order: Strided | None = None
+    experts: int
+    sharing: int = 1  # how many neighbouring rows of out have one row of a and of scale_a
+    ids: Strided | None = None  # an ExpertProblem's indices
+    tiles: Strided | None = None  # a Sort's results, as routes.cuh describes them
+    order: Strided | None = None  # None for groups, whose rows are in order
 
 
 @dataclass(frozen=True, repr=False)
 class Sort(Step):
-    """Lists each expert's rows in `order`, and deals them into the next product's `tiles`."""
+    """From the routes' ids, their order, and their tiles for the algorithm of the product."""
 
-    indices: Strided  # as in ExpertProblem
-    experts: int
+    routes: Routes
     rows: int
-    tiles: Strided
-    order: Strided | None  # None where the indices are the ends of groups
     out: Strided | None  # its rows that have no expert become 0
 
 
 @dataclass(frozen=True, repr=False)
 class Combine(Step):
-    """out[t] = the sum of weights[t, s] * parts[t, s] over those s whose id names an expert."""
+    """out[t] = the sum of weights[t, s] * parts[t * S + s] over those s that have an expert."""
 
+    routes: Routes
     parts: Strided
-    weights: Strided
-    ids: Strided
-    experts: int
+    weights: Strided  # (T, S, 1)
     out: Strided
 
 

@@ -9,4 +9,5 @@ PROVIDERS = (
     cublaslt.PROVIDER,
     cublaslt.UNFUSED,
     cublaslt.CAUTIOUS,
+    decode.AT_ANY_SIZE,
 )

@@ -14,6 +14,7 @@ from cublaslt_py._kernels.passes import launch_for
 from cublaslt_py._model.card import Card
 from cublaslt_py._model.steps import Multiply, ProviderStep
 from cublaslt_py._operations.checks import whole_number
+from cublaslt_py._operations.experts import GROUPED, ROUTED
 from cublaslt_py._operations.matmul import MATMUL
 from cublaslt_py._operations.quantize import QUANTIZE
 from cublaslt_py._plan import candidates
@@ -35,6 +36,8 @@ CARDS = {
         ("blackwell-geforce", (12, 0), 130100),
     ]
 }
+
+OPERATIONS = {lt.matmul: MATMUL, lt.grouped_linear: GROUPED, lt.routed_linear: ROUTED}
 
 
 def on_hopper():
@@ -81,8 +84,8 @@ class Backend:
 class Host(Backend):
     """Host arrays as they are: evaluated by NumPy, or copied to the GPU where there is one."""
 
-    def run(self, call):
-        assert lt.matmul(**call) is call["out"]
+    def run(self, call, function=lt.matmul):
+        assert function(**call) is call["out"]
 
     def quantize(self, x, dtype, **options):
         return lt.quantize(x, dtype, **options)
@@ -116,15 +119,15 @@ class Gpu(Backend):
         producers = _as_producers(placed, storage, lambda buffer: storage[buffer].data_ptr())
         return placed, storage, {**call, **producers}
 
-    def run(self, call, provider=None):
+    def run(self, call, provider=None, function=lt.matmul):
         placed, storage, on_device = self._upload(call)
         try:
             if provider:
-                suggested = lt.plan(**on_device)._suggestions()
-                on_device["algo"] = next(x for x in suggested if x.provider == provider)
-            plan = lt.plan(**on_device)
+                suggested = lt.plan_for(function, **on_device)._suggestions()
+                on_device["algo"] = next((x for x in suggested if x.provider == provider), None)
+            plan = lt.plan_for(function, **on_device)
             self.steps, self.scratch_bytes = plan.steps, plan.scratch_bytes
-            assert lt.matmul(**on_device) is on_device["out"]
+            assert function(**on_device) is on_device["out"]
         finally:
             final_bytes = {buffer: tensor.cpu().numpy() for buffer, tensor in storage.items()}
             copy_back(call["out"], placed, final_bytes)
@@ -143,14 +146,16 @@ def planned(operation, problem, card, provider=None, last_resort=False):
     if any(isinstance(step, Multiply) for step in recipe.steps):
         found = list(candidates(recipe, card, provider)) or list(candidates(recipe, card))
         recipe, table_for = found[-1 if last_resort else 0]
-    launches = []
-    for step in recipe.steps:
-        if not isinstance(step, ProviderStep):
-            launches.append(launch_for(step))
-        elif step.kind != "gemm":
-            table = table_for(step)
-            launches.append(table.launch(next(table.suggestions()))[1])
-    return recipe, launches
+    own = [step for step in recipe.steps if step.kind != "gemm"]
+    tables = {step: table_for(step) for step in own if isinstance(step, ProviderStep)}
+    algo = next((next(table.suggestions()) for table in tables.values()), None)
+
+    def launch(step):
+        if step not in tables:
+            return launch_for(step, algo)
+        return tables[step].launch(algo if step.routes else next(tables[step].suggestions()))[1]
+
+    return recipe, [launch(step) for step in own]
 
 
 @functools.cache
@@ -187,8 +192,10 @@ class Simulated(Backend):
         Simulator(memory, self.card, arguments.numbers).run(recipe.steps)
         return [memory.array(result) for result in results]
 
-    def run(self, call, **planning):
-        self._perform(MATMUL, {**call, "whole_zero": whole_number(call.get("zero_b"))}, **planning)
+    def run(self, call, function=lt.matmul, **planning):
+        slots = {{"x": "a", "weight": "b"}.get(name, name): value for name, value in call.items()}
+        slots["whole_zero"] = whole_number(call.get("zero_b"))
+        self._perform(OPERATIONS[function], slots, **planning)
         copy_back(call["out"], self.placed, self.storage)
 
     def quantize(self, x, dtype, block=None, scale=None):

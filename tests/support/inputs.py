@@ -14,6 +14,7 @@ DTYPES = {
         "complex128": np.complex128,
         "int8": np.int8,
         "int32": np.int32,
+        "int64": np.int64,
         "uint8": np.uint8,
         "int4": ml_dtypes.int4,
         "uint4": ml_dtypes.uint4,

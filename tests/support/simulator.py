@@ -6,6 +6,7 @@ import numpy as np
 
 from cublaslt_py._model.strided import SCRATCH
 from cublaslt_py._providers.cublaslt.layout import column_major
+from support.experts import experts_of_groups
 from support.inputs import DTYPES, FOUR_BITS, GATED, NAMES, poisoned
 from support.reference import activate, narrow, widen
 from support.simulated_cublas import Matmul
@@ -42,7 +43,7 @@ class Simulator:
     def __init__(self, memory, card, numbers):
         """`numbers` has the arguments that are host numbers, by name."""
         self.memory, self.card, self.numbers = memory, card, numbers
-        self.read_by_step = []
+        self.read_by_step, self.sorted = [], {}
 
     def run(self, steps):
         for step in steps:
@@ -121,13 +122,53 @@ class Simulator:
         """Any ProviderStep whose two scales are the block ones."""
         a = self._read(step.a) * self._spread(step.scale_a, step.a.shape)
         b = self._less_zero(step.b, step.zero_b) * self._spread(step.scale_b, step.b.shape)
-        self._write(step.out, self._apply(step.terms, a @ b.swapaxes(-1, -2)))
+        results = self._apply(step.terms, a @ b.swapaxes(-1, -2))
+        if step.routes:
+            results = self._chosen(step, results)
+        self._write(step.out, results)
+
+    def _chosen(self, step, by_every_expert):
+        """The rows that a sort has left out keep what they have."""
+        routes, rows = step.routes, np.arange(step.out.rows)
+        if routes.ids:
+            assert len(rows) <= 32, "one for each lane"
+            experts, unrouted = self._experts(routes, len(rows)), 0
+        else:
+            experts, unrouted = self.sorted[routes.tiles], widen(self.memory.array(step.out))
+            assert not routes.order or sorted(self.memory.array(routes.order)[0]) == list(rows)
+        chosen = by_every_expert[experts.clip(0), rows // routes.sharing]
+        return np.where(experts[:, None] < 0, unrouted, chosen)
+
+    def _experts(self, routes, rows):
+        """Each row's, or -1."""
+        ids = self.memory.array(routes.ids)
+        if ids.ndim == 2:
+            return experts_of_groups(ids[0], rows)
+        return np.where((ids >= 0) & (ids < routes.experts), ids, -1).ravel()
+
+    def _sort(self, step):
+        routes = step.routes
+        experts = self.sorted[routes.tiles] = self._experts(routes, step.rows)
+        tiles = np.ceil(np.bincount(experts[experts >= 0]) / 8).sum()
+        assert tiles < routes.tiles.rows
+        if routes.order:
+            self._write(routes.order, np.argsort(experts))
+        if step.out:
+            self.memory.array(step.out)[experts < 0] = 0
+
+    def _combine(self, step):
+        weights = self._read(step.weights)
+        routed = self._experts(step.routes, step.parts.rows).reshape(weights.shape) >= 0
+        parts = self._read(step.parts).reshape(*weights.shape[:2], -1)
+        self._write(step.out, np.where(routed, weights * parts, 0).sum(1))
+
+    _plain = _whole_formula
 
     def _decode(self, step):
         for operand in (step.a, step.b):
             start_bits = 8 * self.memory.offset(operand.slot, operand.offset)
-            row_bits = [size * operand.dtype.bits for size in (operand.strides[0], operand.columns)]
-            assert operand.strides[1] == 1
+            row_bits = [x * operand.dtype.bits for x in (*operand.strides[:-1], operand.columns)]
+            assert operand.strides[-1] == 1
             assert all(bits % 128 == 0 for bits in (start_bits, *row_bits)), "16-byte loads"
         self._whole_formula(step)
 

@@ -3,29 +3,41 @@
 import math
 
 from ..._model.card import Card
-from ..._model.dtypes import BFLOAT16, E5M2, FP8, HALVES
+from ..._model.dtypes import BFLOAT16, E5M2, FP8, HALVES, INT8, INT32
+from ..._model.experts import ExpertProblem
 from ..._model.problem import Problem
 from ..._model.scales import Scale, Zero, is_exact_in_16_bits
 from ..._model.steps import Recipe
 from ..._model.strided import VECTOR_BYTES, Strided
+from ..experts import add_routed
 from ..provider import Provider
-from .table import Decode, DecodeTable, half_for
+from .table import Decode, DecodeTable, Plain, half_for
 
 MAX_ROWS = 128
+MOST_UNSORTED_ROWS = 32  # one for each lane of a warp
 
 
 def _can_run(problem: Problem, card: Card) -> bool:
-    a, b = problem.a, problem.b
-    scale_a, scale_b = problem.block_scales
+    a = problem.a
+    return isinstance(problem, ExpertProblem) or (
+        not problem.batch_invariant
+        and not a.batch
+        and problem.m <= MAX_ROWS
+        and a.dtype is not INT8  # whose sums are exact on the other routes
+        and _has_aligned_rows(a)
+        and _fits_tensor_cores(problem, card)
+    )
+
+
+def _fits_tensor_cores(problem: Problem, card: Card) -> bool:
+    b, (scale_a, scale_b) = problem.b, problem.block_scales
     values_per_load = VECTOR_BYTES * 8 // b.dtype.bits
     return (
         card.capability >= (8, 0)
-        and not problem.batch_invariant
-        and not a.batch
-        and problem.m <= MAX_ROWS
-        and a.dtype in (*HALVES, *FP8)
+        and problem.a.dtype in (*HALVES, *FP8, INT8)
+        and problem.out.dtype is not INT32
+        and problem.k > 0
         and problem.k % values_per_load == 0
-        and _has_aligned_rows(a)
         and _has_aligned_rows(b)
         and (scale_a is None or scale_a.block[1] >= 128)
         and (scale_b is None or scale_b.block[1] >= 128 or _takes_small_blocks(problem, scale_b))
@@ -34,6 +46,9 @@ def _can_run(problem: Problem, card: Card) -> bool:
 
 
 def _is_faster(problem: Problem, card: Card) -> bool:
+    if isinstance(problem, ExpertProblem):
+        few = problem.pairs <= MOST_UNSORTED_ROWS and not problem.batch_invariant
+        return few and _fits_tensor_cores(problem, card)
     return _beats_tiles(problem, card) if card.is_hopper else _beats_cublaslt(problem, card)
 
 
@@ -58,9 +73,21 @@ def _beats_tiles(problem: Problem, card: Card) -> bool:
 
 
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
+    if isinstance(problem, ExpertProblem):
+        return _add_routed_steps(problem, card, recipe)
     reason = "few rows, so the time goes into reading the weights"
     operands, (scale_a, scale_b) = (problem.a, problem.b, problem.out), problem.block_scales
     recipe.steps.append(Decode(reason, *operands, problem.terms, scale_a, scale_b, problem.zero_b))
+
+
+def _add_routed_steps(problem: ExpertProblem, card: Card, recipe: Recipe) -> None:
+    sorts = problem.grouped or problem.pairs > MOST_UNSORTED_ROWS
+    if _fits_tensor_cores(problem, card):
+        reason = "each expert's rows, a few at a time"
+        add_routed(Decode, reason, problem, recipe, _has_aligned_rows, sorts)
+    else:
+        reason = "slowly, as tensor cores cannot take these types, scales or strides here"
+        add_routed(Plain, reason, problem, recipe, lambda _: True, sorts)
 
 
 def _has_aligned_rows(matrix: Strided) -> bool:
@@ -89,4 +116,6 @@ def _takes_zero(problem: Problem, zero: Zero, values_per_load: int) -> bool:
 
 
 _NEEDS = "few rows, no batch_invariant, whole zero points, and aligned weights stored (N, K)"
-PROVIDER = Provider("decode", _add_steps, DecodeTable, _can_run, _is_faster, _NEEDS)
+PROVIDER = Provider("decode", _add_steps, DecodeTable, _can_run, _is_faster, _NEEDS, True)
+# Experts that no other provider takes.
+AT_ANY_SIZE = PROVIDER._replace(should_run=lambda problem, _: isinstance(problem, ExpertProblem))

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._errors import ArgumentError
-from ..._kernels.launch import Launch
+from ..._kernels.launch import Launch, runs_of
 from ..._model.algo import Algo
 from ..._model.card import Card
 from ..._model.dtypes import BFLOAT16, FLOAT16, DType
+from ..._model.experts import most_tiles
 from ..._model.problem import GATES, Problem
 from ..._model.scales import Scale, is_exact_in_16_bits
 from ..._model.steps import ProviderStep
@@ -20,6 +21,10 @@ from ..._model.strided import Strided, ceil_div
 
 class Decode(ProviderStep):
     """The whole formula in one launch. Its two scales are the block ones."""
+
+
+class Plain(Decode):
+    """The same without tensor cores."""
 
 
 class Settings(NamedTuple):
@@ -50,6 +55,8 @@ _SETTINGS = {
     for s in map(Settings._make, _GRID)
     if s.tiles * s.stages <= 8 and s.tiles * s.token_tiles * s.warps <= _SHARED_SUMS
 }
+_PLAIN_SETTINGS = {_algo(s): s for s in (Settings(1, 1, 8, 1, 0), Settings(2, 2, 4, 1, 0))}
+_PLAIN_RUN = 4  # values
 
 # Tiles, token tiles, warps and stages, as measured on Hopper. The key is the bits of x and of the
 # weights, and the most rows of x. Each holds up to a load, which is the number of 16 x 16 tiles of
@@ -83,10 +90,14 @@ def half_for(x: Strided, weights: Strided, scale: Scale | None) -> DType:
 
 class DecodeTable:
     def __init__(self, step: Decode, problem: Problem, card: Card) -> None:
-        self.step, self.card = step, card
+        self.step, self.card, self.invariant = step, card, problem.batch_invariant
         self.token_tiles = 1 if step.a.rows <= 8 else 2
+        self.settings = _PLAIN_SETTINGS if isinstance(step, Plain) else _SETTINGS
 
     def suggestions(self) -> Iterator[Algo]:
+        yield _algo(self._for_experts() if self.step.routes else self._for_one_weight())
+
+    def _for_one_weight(self) -> Settings:
         x, weights = self.step.a, self.step.b
         result_tiles = ceil_div(weights.rows, 16) * ceil_div(x.rows, 16)
         load = result_tiles / self.card.multiprocessors
@@ -96,42 +107,66 @@ class DecodeTable:
         while stages > 1 and warps * stages >= 2 * steps:  # or a short K leaves warps idle
             stages //= 2
         prefetch_bytes = 2048 if load <= 1 or (load <= 2 and steps > 128) else 512
-        yield _algo(Settings(tiles, token_tiles, warps, stages, prefetch_bytes))
+        return Settings(tiles, token_tiles, warps, stages, prefetch_bytes)
+
+    def _for_experts(self) -> Settings:
+        each = self.step.out.rows / self.step.b.shape[0]
+        if isinstance(self.step, Plain):
+            return list(self.settings.values())[each > 8 or self.invariant]
+        return Settings(2, 1 if each <= 6 else 2, 4, 2, 512)
 
     def algorithms(self, deadline: float | None) -> list[Algo]:
-        return [algo for algo, x in _SETTINGS.items() if x.token_tiles == self.token_tiles]
+        if self.step.routes:
+            return [algo for algo, x in self.settings.items() if not self._objection(x)]
+        return [algo for algo, x in self.settings.items() if x.token_tiles == self.token_tiles]
+
+    def _objection(self, settings: Settings) -> str | None:
+        if not self.step.routes:
+            return None
+        if settings.tiles * settings.token_tiles * settings.warps == _SHARED_SUMS:
+            return "its sums leave no shared memory for the list of rows"
+        default = self._for_experts()
+        if self.invariant and (settings.warps, settings.stages) != (default.warps, default.stages):
+            return "it divides K in another way than the default, and batch_invariant is True"
+        return None
 
     def cycles(self, algo: Algo) -> None:
         return None
 
     def launch(self, algo: Algo) -> tuple[Algo, Launch]:
-        if algo not in _SETTINGS:
+        step, settings, x, weights = self.step, self.settings.get(algo), self.step.a, self.step.b
+        if settings is None:
             raise ArgumentError("the decode kernel has no such setting")
-        step, settings, x, weights = self.step, _SETTINGS[algo], self.step.a, self.step.b
-        launch = Launch(_SOURCE, block=(32 * settings.warps, 1, 1))
+        if objection := self._objection(settings):
+            raise ArgumentError(objection)
+        launch, plain = Launch(_SOURCE, block=(32 * settings.warps, 1, 1)), isinstance(step, Plain)
+        launch.prelude = f'#include "{"plain" if plain else "tensor_cores"}.cuh"'
         launch.words |= {"m": 0, "k": x.columns, "prefetch_bytes": settings.prefetch_bytes}
         for member, array in (("x", x), ("weight", weights)):
-            in_bytes = (array.strides[0] * array.dtype.bits // 8, 1)
-            launch.add_matrix(member, array.reshaped(array.shape, in_bytes))
+            launch.add_matrix(member, array, partial(runs_of, width=_PLAIN_RUN) if plain else None)
         launch.add_scale("block_scale_a", "A_", step.scale_a)
         launch.add_scale("block_scale_b", "B_", step.scale_b)
         launch.add_zero(step.zero_b)
+        launch.add_routes(step.routes)
         launch.add_formula(step.terms, step.out)
-        launch.compute_for(None, step.out.dtype)
+        launch.compute_for(x.dtype, step.out.dtype)
         launch.parameters |= {
             "Half": half_for(x, weights, step.scale_b).kernel_name,
             "TOKEN_TILES": settings.token_tiles,
             "TILES": settings.tiles,
             "WARPS": settings.warps,
             "STAGES": settings.stages,
+            "RUN": _PLAIN_RUN,
         }
         columns = settings.tiles * (8 if step.terms.epilogue in GATES else 16)
-        across = ceil_div(step.out.columns, columns)
-        launch.set_rows = partial(_set_rows, across, 8 * settings.token_tiles)
-        launch.set_rows(launch, x.rows)
+        across, experts = ceil_div(step.out.columns, columns), 1
+        if step.routes:  # unsorted rows that have no expert make tiles too
+            experts = step.routes.experts + bool(step.routes.ids)
+        launch.set_rows = partial(_set_rows, across, 8 * settings.token_tiles, experts)
+        launch.set_rows(launch, step.out.rows)
         return algo, launch
 
 
-def _set_rows(across: int, tokens: int, launch: Launch, m: int) -> None:
+def _set_rows(across: int, tokens: int, experts: int, launch: Launch, m: int) -> None:
     launch.words["m"] = m
-    launch.grid = (across * ceil_div(m, tokens), 1, 1)
+    launch.grid = (across * most_tiles(m, experts, tokens), 1, 1)

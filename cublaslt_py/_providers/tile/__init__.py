@@ -2,10 +2,12 @@
 
 from ..._model.card import Card
 from ..._model.dtypes import FLOAT16, FP8, HALVES, INT8, INT32
+from ..._model.experts import ExpertProblem
 from ..._model.problem import LONGEST_INT8_SUM, Problem
 from ..._model.scales import is_coarse
 from ..._model.steps import Recipe
 from ..._model.strided import VECTOR_BYTES, Strided
+from ..experts import add_routed
 from ..provider import Provider
 from .form import Tile
 from .table import TileTable
@@ -30,6 +32,7 @@ def _can_run(problem: Problem, card: Card) -> bool:
         and out.bits <= 32
         and out is not INT32
         and max(problem.m, problem.n, problem.k, problem.out.size // 512) < _MOST_VALUES
+        and problem.k > 0
         and _is_readable(b)
         and all(grid.block[1] * a.dtype.bits >= 256 for grid in grids)  # one wgmma's K
         and (not problem.batch_invariant or _keeps_rows_invariant(problem))
@@ -40,16 +43,19 @@ def _can_run(problem: Problem, card: Card) -> bool:
 
 def _keeps_rows_invariant(problem: Problem) -> bool:
     """Whether batches of weights can be read depends on the batches of a."""
+    if isinstance(problem, ExpertProblem):
+        return True
     scale_a = problem.block_scales[0]
     return not any(problem.b.strides[:-2]) and not (scale_a and 1 < scale_a.block[0] < problem.m)
 
 
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
-    a = problem.a
+    a, reason = problem.a, "the whole formula, on weights as they are stored"
+    if isinstance(problem, ExpertProblem):
+        return add_routed(Tile, reason, problem, recipe, _can_be_gathered)
     if not _is_readable(a):
-        reason = f"the copy engine needs {a.slot}'s rows dense and aligned to 16 bytes"
-        a = recipe.packed(reason, a, a.dtype, a.shape[-2:])
-    reason = "the whole formula, on weights as they are stored"
+        why = f"the copy engine needs {a.slot}'s rows dense and aligned to 16 bytes"
+        a = recipe.packed(why, a, a.dtype, a.shape[-2:])
     operands, (scale_a, scale_b) = (a, problem.b, problem.out), problem.block_scales
     recipe.steps.append(Tile(reason, *operands, problem.terms, scale_a, scale_b, problem.zero_b))
 
@@ -62,8 +68,12 @@ def _is_readable(matrix: Strided) -> bool:
     return flat.strides[-1] == 1 and (flat.strides[-2] > 0 or flat.rows == 1)
 
 
+def _can_be_gathered(rows: Strided) -> bool:
+    return _is_readable(rows) and rows.strides[0] * rows.dtype.itemsize < 1 << 32
+
+
 _NEEDS = (
     "Hopper, operands of up to 16 bits, aligned weights stored (N, K), and for a result finer than "
     "a, whole zero points"
 )
-PROVIDER = Provider("tile", _add_steps, TileTable, _can_run, needs=_NEEDS)
+PROVIDER = Provider("tile", _add_steps, TileTable, _can_run, needs=_NEEDS, takes_experts=True)

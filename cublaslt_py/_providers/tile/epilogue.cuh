@@ -96,6 +96,5 @@ __device__ void write_tile(const Arguments& in, const Schedule& schedule, const 
   stage_sums(staging, sums);
   if (SPLIT > 1) publish_shared();
   SPLIT > 1 ? sync_cluster() : sync_threads(GROUP_BARRIER + group, 128);
-  const int tokens = min(uint32(in.shape.rows) - job.token, uint32{TOKENS});
-  writer.write(staging, tokens, schedule.rank % SPLIT);
+  writer.write(staging, job.tokens(in), schedule.rank % SPLIT);
 }

@@ -89,8 +89,7 @@ struct StepFactors {
     }
 #pragma unroll
     for (int i = 0; i < OWN_TOKENS; ++i) {
-      const uint32 token = min(job.token + 32 * i + lane, uint32(in.shape.rows) - 1);
-      tokens[i].read(in.block_scale_a, batch, token, step, in.k);
+      tokens[i].read(in.block_scale_a, batch, job.x_row(in, 32 * i + lane), step, in.k);
     }
   }
 
@@ -149,12 +148,13 @@ struct StepFactors {
   }
 };
 
-// What a thread's sums over one span and tile are multiplied by.
+// What a thread's sums over one span and tile are multiplied by, for the first HEIGHT tokens.
+template <int HEIGHT>
 struct SpanScales {
   // Where one block covers a tile's rows, its scale joins those of the tokens.
   static constexpr bool JOINED = present<BlockScaleA> && ZERO_WORD && !GATED && B_ROW_SHIFT >= 6;
 
-  float rows[2], tokens[TOKENS / 4];
+  float rows[2], tokens[HEIGHT / 4];
 
   __device__ void read(const Factors& factors, int span, int tile) {
     if constexpr (ZERO_WORD == 2) {
@@ -162,7 +162,7 @@ struct SpanScales {
       memcpy(rows, &own, sizeof rows);
     }
 #pragma unroll
-    for (int i = 0; present<BlockScaleA> && i < TOKENS / 4; ++i) {
+    for (int i = 0; present<BlockScaleA> && i < HEIGHT / 4; ++i) {
       const float2 pair =
           reinterpret_cast<const float2*>(factors.tokens[span])[i / 2 * 4 + threadIdx.x % 4];
       tokens[i] = (i % 2 ? pair.y : pair.x) * (JOINED ? rows[0] : 1);
@@ -170,10 +170,10 @@ struct SpanScales {
     if (present<BlockScaleA>) pin(tokens);
   }
 
-  __device__ void add(Sum (&sums)[TOKENS / 2], Product (&own)[TOKENS / 2]) const {
+  __device__ void add(Sum (&sums)[HEIGHT / 2], Product (&own)[HEIGHT / 2]) const {
     pin(own);
 #pragma unroll
-    for (int i = 0; i < TOKENS / 2; ++i) {
+    for (int i = 0; i < HEIGHT / 2; ++i) {
       float scale = ZERO_WORD && !JOINED ? rows[i / 2 % 2] : 1;  // first, as the two may cancel
       if (present<BlockScaleA>) scale *= tokens[i / 4 * 2 + i % 2];
       sums[i] += own[i] * scale;

@@ -28,20 +28,23 @@ class Form(NamedTuple):
     repeats: bool  # a stage whose weights would overflow float16, with parts of their scales
     gated: bool
     out_bytes: int
+    routed: bool = False
+    gathers: bool = False
 
     @staticmethod
     def of(step: ProviderStep, problem: Problem) -> "Form":
         x, weights, scale, zero = step.a.dtype, step.b.dtype, step.scale_b, step.zero_b
         grids = filter(None, (step.scale_a, scale, zero and zero.array))
+        result = (problem if step.routes else step).out.dtype  # of experts' sum, not its parts
         promotes = x in FP8 and problem.precision != "fast"
         whole_zero = bool(zero and zero.subtracts_exactly(weights, x))
         # A zero point's fraction, times a small scale, would underflow.
-        in_float16 = scale and x is scale.values.dtype is step.out.dtype is FLOAT16
+        in_float16 = scale and x is scale.values.dtype is result is FLOAT16
         in_float16 = in_float16 and (whole_zero or not zero)
         # Which weights are repeated together depends on the setting, and so would the bits.
         repeats = bool(in_float16) and weights in (INT4, UINT4)
         repeats = repeats and not (problem.batch_invariant or step.scale_a)
-        may_round = repeats or is_coarse(x, step.out.dtype)
+        may_round = repeats or is_coarse(x, result)
         scales_weights = weights.bits < x.bits and (
             may_round or is_exact_in_16_bits(step.b, scale, x, zero)
         )
@@ -50,7 +53,8 @@ class Form(NamedTuple):
         words = (1 + scales_sums if scale else 0) + (2 - whole_zero if zero else 0)
         gated = step.terms.epilogue in GATES
         scaling = span, scales_sums, bool(step.scale_a), 4 if words == 3 else words, whole_zero
-        return Form(x, weights, *scaling, repeats, gated, step.out.dtype.bits // 8)
+        routing = bool(step.routes), bool(step.routes and step.routes.order)
+        return Form(x, weights, *scaling, repeats, gated, step.out.dtype.bits // 8, *routing)
 
     @property
     def decodes(self) -> bool:

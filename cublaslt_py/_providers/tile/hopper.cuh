@@ -29,6 +29,12 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Once this thread's copy_bytes so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   __device__ void arrive_in(uint32 rank) {
     const uint32 address = in_block(shared_address(this), rank);
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
@@ -87,6 +93,32 @@ __device__ void copy_box(void* to, const TensorMap& map, Box box, Barrier& barri
 __device__ inline void prefetch_box(const TensorMap& map, Box box) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
                "r"(box.byte), "r"(box.row), "r"(box.batch));
+}
+
+// In a map whose rows are three axes. The box starts at the first element of the inner two.
+struct FoldedBox : Box {};
+
+__device__ inline void copy_box(void* to, const TensorMap& map, FoldedBox box, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, 0, 0, %3, %4}], [%5];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(box.byte), "r"(box.row), "r"(box.batch), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+__device__ inline void prefetch_box(const TensorMap& map, FoldedBox box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, 0, 0, %2, %3}];" ::"l"(&map),
+               "r"(box.byte), "r"(box.row), "r"(box.batch));
+}
+
+// So many bytes from start + row * pitch, and then zeros to make 16.
+__device__ inline void copy_bytes(uint32 to, const uint8* start, uint32 row, uint32 pitch,
+                                  uint32 count, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 from; setp.ne.b32 p, %5, 0; mad.wide.u32 from, %2, %3, %1;"
+      " @p cp.async.cg.shared.global [%0], [from], 16, %4; }" ::"r"(to),
+      "l"(start), "r"(row), "r"(pitch), "r"(count), "r"(uint32{wanted})
+      : "memory");
 }
 
 __device__ inline void prefetch_map(const TensorMap& map) {

@@ -4,6 +4,7 @@
 #include "formula.cuh"
 #include "hopper.cuh"
 #include "pairs.cuh"
+#include "routes.cuh"
 
 constexpr bool DECODES = bits_of<Weight> < bits_of<X>;
 constexpr int DEPTH = 32 / sizeof(X);  // of K, in one wgmma
@@ -13,6 +14,7 @@ constexpr int GROUP_COLUMNS = GROUP_ROWS / HALVES;  // of out
 constexpr int X_BOXES = STEP * sizeof(X) / 128, ROW_BYTES = STEP * bits_of<Weight> / 8;
 // Sums that are to be scaled need a second set of registers, which a warpgroup's tiles share.
 constexpr int TOGETHER = SCALES_SUMS ? 1 : TILES;
+constexpr bool GATHERS = present<Order>;  // the rows of x, and scatters those of out
 constexpr int SPANS = STEP / SPAN, CLUSTER = SPLIT * SHARE;
 // For sync_threads: one for all consumers, then one for each warpgroup.
 constexpr int CONSUMERS_BARRIER = 1, GROUP_BARRIER = 2;
@@ -30,6 +32,9 @@ static_assert(X_BOXES >= 1 && (ROW_BYTES == 128 || (DECODES && ROW_BYTES < 128))
 static_assert(STEP % SPAN == 0 && SPAN % DEPTH == 0, "no wgmma crosses a block of scales");
 static_assert(SCALES_SUMS || (!present<BlockScaleA> && (DECODES || !present<BlockScaleB>)));
 static_assert(SPLIT == 1 || (SHARE == 1 && !PERSISTENT), "a cluster has one job");
+static_assert(!ROUTED || (PERSISTENT && CLUSTER == 1),
+              "only the device knows how many tiles there are");
+static_assert(ROUTED || UNIT == TOKENS);
 
 using TileFormula = FormulaFor<sizeof(X) == 1 && !HAS_FACTORS>;
 
@@ -43,13 +48,16 @@ struct Arguments {
   Matrix<BlockScaleB, BlockScaleBRuns> block_scale_b;
   Matrix<ZeroB, ZeroBRuns> zero_b;
   complex128 host_zero;
+  Routes routes;
+  const uint8* x_start;  // with the next, for gathering
+  int64 x_pitch;
   TileFormula formula;
 };
 
 // Element i of a tile is for row lane / 4 + 8 * (i / 2 % 2) of the warp's 16, and for token
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-template <class T, int COUNT = TILES>
-using Sums = T[COUNT][TOKENS / 2];
+template <class T, int HEIGHT = TOKENS, int COUNT = TILES>
+using Sums = T[COUNT][HEIGHT / 2];
 
 // STEP of K. Each row is swizzled over its own length.
 struct Stage {
@@ -76,6 +84,7 @@ constexpr int PITCH = GROUP_COLUMNS * sizeof(Out);  // of a token's results in a
 struct Shared {
   Stage stages[STAGES];
   uint8 results[PERSISTENT ? GROUPS * TOKENS * PITCH : 16];
+  uint32 out_rows[GATHERS ? GROUPS : 1][GATHERS ? TOKENS : 4];  // of those results
   Factors factors[STAGES];
   Barrier full[STAGES], empty[STAGES];
 

@@ -14,6 +14,7 @@ struct TileTerms {
   Run corner;  // the thread's first element
   Terms<1> columns[COLUMNS][HALVES];
   Packed<ScaleA, 1> token_scales[(TOKENS + 31) / 32];  // a warp's lanes hold them in turn
+  uint32 tokens, out_rows[(TOKENS + 127) / 128];       // and a group's threads these
 
   __device__ static int column(int c) {
     const int warp = threadIdx.x % 128 / 32, row = threadIdx.x % 32 / 4;
@@ -28,7 +29,14 @@ struct TileTerms {
     }
 #pragma unroll
     for (int i = 0; i < (TOKENS + 31) / 32; ++i) {
-      token_scales[i] = read_term<1>(formula.scale_a, at(in, 32 * i + threadIdx.x % 32, 0));
+      Run run = at(in, 0, 0);
+      run.row = job.x_row(in, 32 * i + threadIdx.x % 32);
+      token_scales[i] = read_term<1>(formula.scale_a, run);
+    }
+    tokens = job.tokens(in);
+#pragma unroll
+    for (int i = 0; GATHERS && i < (TOKENS + 127) / 128; ++i) {
+      out_rows[i] = job.out_row(in, 128 * i + threadIdx.x % 128);
     }
   }
 
@@ -76,27 +84,36 @@ class Outbox {
   static constexpr bool ALIGNED = OutRuns == whole_and_aligned;
   // A row that is not aligned is stored as far off a multiple of 16 bytes as it lies in out. Eight
   // tokens on, that is the same again.
-  static constexpr bool SHIFTED = OutRuns == consecutive && RUN <= 8;
+  static constexpr bool SHIFTED = OutRuns == consecutive && RUN <= 8 && !GATHERS;
 
   const Matrix<Out, OutRuns>& out;
   uint8* rows;
+  uint32* out_rows;
   Out* corner = nullptr;
   uint32 group, sent = 0, tokens = 0, columns = 0;
 
  public:
   __device__ Outbox(const Arguments& in, Shared& shared, int group)
-      : out(in.formula.out), rows(shared.results + group * TOKENS * PITCH), group(group) {}
+      : out(in.formula.out),
+        rows(shared.results + group * TOKENS * PITCH),
+        out_rows(shared.out_rows[GATHERS ? group : 0]),
+        group(group) {}
 
   __device__ void fill(const Arguments& in, TileTerms& terms, Sums<Sum>& sums) {
     send(TOKENS);
     const Run& start = terms.corner;
-    corner = out.data + out.index(start.batch, start.row, start.column);
-    tokens = min(uint32(in.shape.rows - start.row), uint32{TOKENS});
+    corner = out.data + out.index(start.batch, GATHERS ? 0 : start.row, start.column);
+    tokens = terms.tokens;
     columns = max(min(int(in.formula.width - start.column), GROUP_COLUMNS), 0);
     sent = 0;
     sync_threads(GROUP_BARRIER + group, 128);
+#pragma unroll
+    for (uint32 token = threadIdx.x % 128, i = 0; GATHERS && 128 * i < TOKENS; ++i, token += 128) {
+      if (token < TOKENS) out_rows[token] = terms.out_rows[i];
+    }
 #pragma unroll(IS_LONG ? 1 : TOKENS)
     for (uint32 first = 0; first < TOKENS; first += PART) {
+      if (ROUTED && first > 0 && first >= tokens) break;
 #pragma unroll
       for (int j = 0; j < PART / 8 * TileTerms::COLUMNS; ++j) {
         const int eighth = j / TileTerms::COLUMNS, c = j % TileTerms::COLUMNS;
@@ -133,7 +150,9 @@ class Outbox {
     }
   }
 
-  __device__ Out* row_start(uint32 token) const { return corner + token * out.row_stride; }
+  __device__ Out* row_start(uint32 token) const {
+    return corner + (GATHERS ? out_rows[token] : token) * out.row_stride;
+  }
 
   __device__ uint32 shift(uint32 token) const {
     return SHIFTED ? reinterpret_cast<uint64>(row_start(token)) % 16 / sizeof(Out) : 0;

@@ -14,6 +14,7 @@ _TOKENS = (8, 16, 32, 48, 64, 80, 88, 96, 112, 128, 160, 176, 192, 224, 256)
 _SHAPES = ((1, 1, 1), (1, 1, 2), (2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1), (4, 1, 1))
 # Split, share, and whether blocks are persistent.
 _CLUSTERS = (*((split, 1, False) for split in (1, 2, 3, 4, 6, 8)), (1, 1, True), (1, 2, True))
+_ROUTED_TOKENS, _ROUTED_CLUSTERS = (8, 16, 32, 48, 64, 96, 128, 144, 160, 192, 256), [(1, 1, True)]
 
 # Of a multiprocessor.
 _SHARED_BYTES, _RESERVED_BYTES, _REGISTERS = 228 << 10, 1024, 65536
@@ -41,9 +42,15 @@ class Settings(NamedTuple):
     def launch_registers(self) -> int:
         return _REGISTERS // (128 * (self.groups + 1) * self.blocks) // 8 * 8
 
+    def heights(self, form: Form) -> range:
+        """The numbers of tokens that a tile can be multiplied for. Each has its own code."""
+        unit = min(self.tokens, 16 if self.tokens <= 160 else 32) if form.routed else self.tokens
+        return range(unit, self.tokens + 1, unit)
+
     def producer_registers(self, form: Form) -> int:
-        """A warp holds all of a stage's scales while it waits."""
-        return 72 if self.rows * self.step >= 4096 * form.span else 40
+        """A warp holds all of a stage's scales while it waits, and the rows that it gathers."""
+        for_rows = 16 * (form.gathers and self.tokens > 32)
+        return (72 if self.rows * self.step >= 4096 * form.span else 40) + for_rows
 
     def registers(self, form: Form) -> int:
         """A consumer's, once the producer has given up what it can."""
@@ -85,7 +92,8 @@ class Settings(NamedTuple):
         factors = round_up(for_rows + 4 * (spans * self.tokens * form.scales_tokens or 1) + 4, 16)
         staging = 4 * (self.rows + 4 * self.groups) * self.tokens
         results = self.rows // (1 + form.gated) * self.tokens * form.out_bytes
-        own = results if self.persistent else 16
+        out_rows = 4 * self.groups * self.tokens if form.gathers else 16
+        own = (results if self.persistent else 16) + out_rows
         room = _SHARED_BYTES // self.blocks - _RESERVED_BYTES - own
         stages = min(room // (stage + factors + _BARRIER_BYTES), _MOST_STAGES)
         if not self.persistent and staging > stages * stage:
@@ -96,6 +104,7 @@ class Settings(NamedTuple):
         stages, shared_bytes = self.memory(form)
         return {
             "TOKENS": self.tokens,
+            "UNIT": self.heights(form).step,
             "GROUPS": self.groups,
             "TILES": self.tiles,
             "STEP": self.step,
@@ -130,7 +139,8 @@ def settings_for(form: Form) -> dict[Algo, Settings]:
     steps = [1024 // form.x.bits]
     if form.decodes:
         steps = [64] * (not form.scales_sums) + [128] + [256] * (form.weights.bits == 4)
-    grid = itertools.product(_TOKENS, _SHAPES, steps, _CLUSTERS)
+    tokens, clusters = (_ROUTED_TOKENS, _ROUTED_CLUSTERS) if form.routed else (_TOKENS, _CLUSTERS)
+    grid = itertools.product(tokens, _SHAPES, steps, clusters)
     settings = (Settings(n, g, t, step, b, *cluster) for n, (g, t, b), step, cluster in grid)
     return {x.algo: x for x in settings if x.fits(form) and _ever_wins(x, form)}
 

@@ -12,15 +12,15 @@ from ..._kernels.launch import Launch, runs_of
 from ..._model.algo import Algo
 from ..._model.card import Card
 from ..._model.dtypes import INT8
+from ..._model.experts import most_tiles
 from ..._model.problem import Problem
-from ..._model.rows import typical_rows
+from ..._model.rows import BAND_ROWS, typical_rows
 from ..._model.strided import VECTOR_BYTES, Strided, ceil_div, round_up
 from .estimate import Array, Costs, Sizes, cycles, fields_of
 from .form import Form, Tile
 from .settings import Settings, settings_for
 
 _SOURCE = Path(__file__).with_name("tile.cu")
-_BAND_TOKENS = 2048  # whose tiles run side by side
 _PREFETCH_BYTES = 256  # of each weight row
 
 
@@ -37,7 +37,8 @@ def _fastest(form: Form, sizes: Sizes, splits: bool) -> Algo:
 
 @cache
 def _specialisation(form: Form, settings: Settings) -> tuple[str, dict[str, int], int]:
-    return form.wgmma(settings.tokens), settings.parameters(form), settings.memory(form)[1]
+    wgmma = "\n".join(map(form.wgmma, settings.heights(form)))
+    return wgmma, settings.parameters(form), settings.memory(form)[1]
 
 
 class TileTable:
@@ -46,6 +47,10 @@ class TileTable:
         self.settings, self.splits = settings_for(self.form), not problem.batch_invariant
         x, width = step.a, 4 if runs_of(step.out, 4) == "whole_and_aligned" else 1
         product = x.rows, step.b.rows, x.columns, math.prod(x.batch)
+        if step.routes:
+            each = step.out.rows / step.routes.experts
+            used = math.ceil(step.routes.experts * -math.expm1(-each))
+            product = math.ceil(each + 2 * math.sqrt(each)), step.b.rows, x.columns, used
         self.sizes = Sizes(*product, card.multiprocessors, width)
 
     def suggestions(self) -> Iterator[Algo]:
@@ -103,9 +108,14 @@ class TileTable:
         launch.add_tensor_map(
             "x", x, (settings.tokens // settings.share, 1024 // x.dtype.bits), 128
         )
-        half = 8 if settings.persistent else 32 * settings.tiles  # see BOX_ROWS
-        box = half if self.form.gated else settings.rows, settings.step
-        launch.add_tensor_map("weights", weights, box, settings.step * weights.dtype.bits // 8)
+        turn = 8 if settings.persistent else 32 * settings.tiles  # see TURN_ROWS
+        folds = self.form.gated and settings.persistent and weights.rows % (2 * turn) == 0
+        boxed, box = weights, [turn if self.form.gated else settings.rows]
+        if folds:
+            boxed, box = _folded(weights, turn), [settings.rows // (2 * turn), 2, turn]
+        swizzle = settings.step * weights.dtype.bits // 8
+        launch.add_tensor_map("weights", boxed, (*box, settings.step), swizzle)
+        launch.parameters["FOLDED"] = folds
         launch.add_shape(self.step.out)
         launch.words |= {"n": weights.rows, "k": x.columns}
         for name, operand in (("x_batches", x), ("weight_batches", weights)):
@@ -116,8 +126,12 @@ class TileTable:
         across = ceil_div(weights.rows, settings.rows * settings.share)
         launch.words |= {"token_tiles": 0, "row_tiles": across, "band": 0, "items": 0}
         launch.words["prefetch_steps"] = _PREFETCH_BYTES * 8 // weights.dtype.bits // settings.step
-        launch.set_rows = partial(_set_rows, settings, self.sizes)
-        launch.set_rows(launch, self.sizes.m)
+        if routes := self.step.routes:
+            items = across * most_tiles(self.step.out.rows, routes.experts, settings.tokens)
+            launch.grid = (min(items, self.sizes.multiprocessors), 1, 1)
+        else:
+            launch.set_rows = partial(_set_rows, settings, self.sizes)
+            launch.set_rows(launch, self.sizes.m)
 
     def _add_formula(self, launch: Launch, settings: Settings) -> None:
         step, zeros = self.step, self.step.zero_b and self.step.zero_b.array
@@ -130,6 +144,9 @@ class TileTable:
         runs = step.scale_b and partial(in_a_stage, step.scale_b.block[1])
         launch.add_scale("block_scale_b", "B_", step.scale_b, runs)
         launch.add_zero(step.zero_b, zeros and partial(in_a_stage, zeros.block[1]))
+        launch.add_routes(step.routes)
+        launch.add_pointer("x_start", step.a if self.form.gathers else None)
+        launch.words["x_pitch"] = step.a.strides[-2] * step.a.dtype.itemsize
         width = VECTOR_BYTES // self.form.out_bytes if settings.persistent else self.sizes.width
         launch.add_formula(step.terms, step.out, partial(runs_of, width=width))
         launch.compute_for(None, step.out.dtype)
@@ -142,11 +159,18 @@ def _with_one_batch_axis(matrix: Strided) -> Strided:
     return flat
 
 
+def _folded(weights: Strided, turn: int) -> Strided:
+    """As (batches, turns, a gate's halves, the rows of a turn, K)."""
+    (batches, n, k), (batch_step, row_step, _) = weights.shape, weights.strides
+    strides = batch_step, turn * row_step, n // 2 * row_step, row_step, 1
+    return weights.reshaped((batches, n // 2 // turn, 2, turn, k), strides)
+
+
 def _set_rows(settings: Settings, sizes: Sizes, launch: Launch, m: int) -> None:
     words, down = launch.words, ceil_div(m, settings.tokens)
     items = down * words["row_tiles"] * sizes.batches
     words["shape.rows"], words["token_tiles"], words["items"] = m, down, items
-    words["band"] = min(_BAND_TOKENS // settings.tokens, down)
+    words["band"] = min(BAND_ROWS // settings.tokens, down)
     x, (swizzle, (length, _, batches), *rest) = launch.tensor_maps[0]
     launch.tensor_maps = launch.tensor_maps | {0: (x, (swizzle, [length, m, batches], *rest))}
     at_once = sizes.multiprocessors * settings.blocks // settings.share

@@ -2,7 +2,7 @@
 // stages through the copy engine, and GROUPS of consumers multiply them with wgmma. The weights are
 // wgmma's operand of 64 rows, which may come from registers, so few tokens waste nothing.
 //
-// Given, besides the formula's names:
+// Given, besides the names of the formula and the routes:
 //   X, Weight            the operands; a narrower Weight is decoded to Half
 //   wgmma(), Product     the instruction for them, and the type in which it sums
 //   BlockScaleA, BlockScaleB, ZeroB   or Absent. Their blocks' sides are 2 to the power of
@@ -16,16 +16,20 @@
 //   STEP, STAGES, CHUNK  the part of K in a stage, their number, and the part decoded at once
 //   SPLIT, SHARE         how many blocks of a cluster split K, or else share their tokens
 //   PERSISTENT           whether a block takes many tiles
+//   UNIT                 an expert's tile is multiplied for the multiple of this that it needs
+//   FOLDED               whether the weights' map has a gate's halves as an axis
 //   BATCHED, WIDTH       whether there are batches; the columns of out that a thread writes at once
 //   BLOCKS, REGISTERS, PRODUCER_REGISTERS, SHARED_BYTES   how a multiprocessor is divided
 #include "epilogue.cuh"
 #include "factors.cuh"
+#include "loaders.cuh"
 #include "outbox.cuh"
 
 // Waiting for scales takes as long as waiting for weights, so warps take turns at them. Where the
 // consumers decode, a warp gets few cycles, and the first does nothing but keep the copies going.
 constexpr int COPIERS = DECODES || !HAS_FACTORS;
 constexpr int CONVERTERS = !HAS_FACTORS ? 0 : STAGES < 4 - COPIERS ? STAGES : 4 - COPIERS;
+constexpr int PRODUCERS = COPIERS + CONVERTERS > GATHERERS ? COPIERS + CONVERTERS : GATHERERS;
 
 // Keeps memory busy while the kernel before this one ends. The L2 is coherent, so this reads
 // nothing early: what that kernel writes later replaces what is fetched here.
@@ -53,17 +57,22 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
   Turn turn;
   uint32 whose = 0;
   while (true) {
+    const Gatherer gatherer(in, job);
     for (uint32 step = job.first_step; step < job.first_step + job.steps; ++step) {
       Barrier& full = shared.full[turn.stage];
       const auto wait_until_empty = [&] { shared.empty[turn.stage].wait(turn.parity ^ 1); };
       if (warp == (COPIERS ? 0 : whose)) {
         wait_until_empty();
         if (is_elected()) {
-          full.expect(sizeof(Stage));
+          full.expect(BOXED_BYTES);
           load_weights(in, job, step, shared.stages[turn.stage], full);
-          load_rows(in, job, step, schedule.rank, shared.stages[turn.stage], full);
+          if (!GATHERS) load_rows(in, job, step, schedule.rank, shared.stages[turn.stage], full);
           full.arrive();
         }
+      }
+      if (warp < GATHERERS) {
+        wait_until_empty();
+        gatherer.load(in, step, shared.stages[turn.stage], full);
       }
       if (HAS_FACTORS && warp == COPIERS + whose) {
         const StepFactors factors(in, job, step);
@@ -95,14 +104,14 @@ __device__ void release(Barrier& empty, bool taken = true) {
 // Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
 // wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
 // and it is the stage before that is `done` with.
-template <class Done>
+template <int HEIGHT, class Done>
 __device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
-                                         int first, uint32 round, Sums<Product, TOGETHER>& products,
-                                         Sums<Sum>& sums, Done done) {
+                                         int first, uint32 round, Sums<Product, HEIGHT, TOGETHER>& products,
+                                         Sums<Sum, HEIGHT>& sums, Done done) {
   const Descriptor x(stage.x);
   const int tile = group * TILES + first;
   Chunk<> chunk, next;
-  SpanScales scales;
+  SpanScales<HEIGHT> scales;
   next.load(stage, factors, round, tile, 0);
 #pragma unroll
   for (int start = 0; start < STEP; start += CHUNK) {
@@ -147,6 +156,51 @@ __device__ auto& first_if_scaling_sums(A& a, B& b) {
   }
 }
 
+// All of a job's steps, for its first HEIGHT tokens. `previous` becomes the last one's stage.
+template <int HEIGHT>
+__device__ __forceinline__ void take_steps(const Job& job, Shared& shared, int group, Turn& turn,
+                                           uint32& previous, Outbox& outbox, uint32 pace,
+                                           Sums<Sum, HEIGHT>& sums) {
+  Sums<Product, HEIGHT, TOGETHER> span_sums = {};
+  if (!SCALES_SUMS) pin(sums);
+  __builtin_assume(job.steps > 0);
+#pragma unroll 1
+  for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
+    shared.full[turn.stage].wait(turn.parity);
+    const Factors& factors = shared.factors[turn.stage];
+    uint32 round = 0;
+    const auto done = [&] {
+      const bool taken = SCALES_SUMS || (step > 0 && round == 0);
+      release(shared.empty[SCALES_SUMS ? turn.stage : previous], taken);
+    };
+    const uint32 rounds = REPEATS ? factors.rounds : 1;
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int first = 0; first < TILES; first += TOGETHER) {
+        multiply<HEIGHT>(shared.stages[turn.stage], factors, group, first, round,
+                         first_if_scaling_sums(span_sums, sums), sums, done);
+      }
+    } while (REPEATS && __any_sync(~0U, ++round < rounds));
+    if (PERSISTENT) outbox.send((step + 1) * pace);
+  }
+}
+
+// Experts have any number of tokens, so each height has its own loop. With sums in common, or
+// wgmmas running where the loops meet, ptxas would serialize them.
+template <int HEIGHT = UNIT, class... State>
+__device__ __forceinline__ void take_fitting_steps(Sums<Sum>& sums, const Job& job, State&... state) {
+  if constexpr (HEIGHT < TOKENS) {
+    if (job.routed_tokens > HEIGHT) return take_fitting_steps<HEIGHT + UNIT>(sums, job, state...);
+  }
+  Sums<Sum, HEIGHT> own = {};
+  take_steps<HEIGHT>(job, state..., own);
+  wait_for_products<0>();
+  pin(own);
+#pragma unroll
+  for (int i = 0; i < TILES * HEIGHT / 2; ++i) sums[i % TILES][i / TILES] = own[i % TILES][i / TILES];
+}
+
 __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared& shared,
                         int group) {
   Turn turn;
@@ -154,29 +208,11 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
   const uint32 pace = (TOKENS + job.steps - 1) / job.steps;
   while (true) {
     Sums<Sum> sums = {};
-    Sums<Product, TOGETHER> span_sums = {};
     uint32 previous = 0;
-    if (!SCALES_SUMS) pin(sums);
-    __builtin_assume(job.steps > 0);
-#pragma unroll 1
-    for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
-      shared.full[turn.stage].wait(turn.parity);
-      const Factors& factors = shared.factors[turn.stage];
-      uint32 round = 0;
-      const auto done = [&] {
-        const bool taken = SCALES_SUMS || (step > 0 && round == 0);
-        release(shared.empty[SCALES_SUMS ? turn.stage : previous], taken);
-      };
-      const uint32 rounds = REPEATS ? factors.rounds : 1;
-#pragma unroll 1
-      do {
-#pragma unroll
-        for (int first = 0; first < TILES; first += TOGETHER) {
-          multiply(shared.stages[turn.stage], factors, group, first, round,
-                   first_if_scaling_sums(span_sums, sums), sums, done);
-        }
-      } while (REPEATS && __any_sync(~0U, ++round < rounds));
-      if (PERSISTENT) outbox.send((step + 1) * pace);
+    if constexpr (UNIT < TOKENS) {
+      take_fitting_steps(sums, job, shared, group, turn, previous, outbox, pace);
+    } else {
+      take_steps<TOKENS>(job, shared, group, turn, previous, outbox, pace, sums);
     }
     if constexpr (PERSISTENT) {
       TileTerms terms(in, job, group);
@@ -211,18 +247,21 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // which shows that it is uniform
   const Schedule schedule;
-  const Job job = schedule.job(in);
+  Job job = ROUTED ? Job{} : schedule.job(in);
   if (warp == 4 * GROUPS && threadIdx.x % 32 < STAGES) {
-    shared.full[threadIdx.x % 32].start(1 + 32 * HAS_FACTORS);
+    shared.full[threadIdx.x % 32].start(1 + 32 * (HAS_FACTORS + GATHERERS));
     shared.empty[threadIdx.x % 32].start((EVERY_LANE_RELEASES ? 128 : 4) * GROUPS * SHARE);
     publish_barriers();
   }
-  prefetch(in, job, warp);
+  if (!ROUTED) prefetch(in, job, warp);
+  if (ROUTED && threadIdx.x == 0) prefetch_map(in.weights);
   SHARE > 1 ? sync_cluster() : __syncthreads();
   wait_for_predecessor();
+  if (ROUTED) job = schedule.job(in);  // which is in bounds, and is read along with the count
+  if (ROUTED && schedule.item >= Schedule::items(in)) return;
   if (warp >= 4 * GROUPS) {
     give_registers<PRODUCER_REGISTERS>();
-    if (warp % 4 < COPIERS + CONVERTERS) produce(in, schedule, job, shared, warp % 4);
+    if (warp % 4 < PRODUCERS) produce(in, schedule, job, shared, warp % 4);
   } else {
     take_registers<REGISTERS>();
     consume(in, schedule, job, shared, warp / 4);
