@@ -149,13 +149,13 @@ struct StepFactors {
 };
 
 // What a thread's sums over one span and tile are multiplied by, for the first HEIGHT tokens.
-template <int HEIGHT>
 struct SpanScales {
   // Where one block covers a tile's rows, its scale joins those of the tokens.
   static constexpr bool JOINED = present<BlockScaleA> && ZERO_WORD && !GATED && B_ROW_SHIFT >= 6;
 
-  float rows[2], tokens[HEIGHT / 4];
+  float rows[2], tokens[TOKENS / 4];
 
+  template <int HEIGHT>
   __device__ void read(const Factors& factors, int span, int tile) {
     if constexpr (ZERO_WORD == 2) {
       const RowFactors own = factors.rows[span][row_pair(tile)];
@@ -167,9 +167,10 @@ struct SpanScales {
           reinterpret_cast<const float2*>(factors.tokens[span])[i / 2 * 4 + threadIdx.x % 4];
       tokens[i] = (i % 2 ? pair.y : pair.x) * (JOINED ? rows[0] : 1);
     }
-    if (present<BlockScaleA>) pin(tokens);
+    if (present<BlockScaleA>) pin(reinterpret_cast<float (&)[HEIGHT / 4]>(tokens));
   }
 
+  template <int HEIGHT>
   __device__ void add(Sum (&sums)[HEIGHT / 2], Product (&own)[HEIGHT / 2]) const {
     pin(own);
 #pragma unroll

@@ -56,8 +56,8 @@ struct Arguments {
 
 // Element i of a tile is for row lane / 4 + 8 * (i / 2 % 2) of the warp's 16, and for token
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-template <class T, int HEIGHT = TOKENS, int COUNT = TILES>
-using Sums = T[COUNT][HEIGHT / 2];
+template <class T, int COUNT = TILES>
+using Sums = T[COUNT][TOKENS / 2];
 
 // STEP of K. Each row is swizzled over its own length.
 struct Stage {

@@ -101,17 +101,41 @@ __device__ void release(Barrier& empty, bool taken = true) {
   }
 }
 
+template <int HEIGHT>
+struct Height {
+  static constexpr int TOKENS = HEIGHT;
+
+  template <class T, int N>
+  __device__ static auto& first_of(T (&sums)[N]) {
+    return reinterpret_cast<T(&)[HEIGHT / 2]>(sums);
+  }
+};
+
+// work(the least Height, in units from LEAST to MOST, that has so many tokens). An expert's tile
+// is seldom full. With a whole loop for each height, ptxas would run out of registers.
+template <int LEAST = 1, int MOST = TOKENS / UNIT, class Work>
+__device__ __forceinline__ void at_height(uint32 tokens, Work work) {
+  if constexpr (LEAST == MOST) {
+    work(Height<MOST * UNIT>{});
+  } else {
+    constexpr int middle = MOST - LEAST > 3 ? MOST - 3 : (LEAST + MOST) / 2;  // the high are common
+    if (tokens > middle * UNIT) return at_height<middle + 1, MOST>(tokens, work);
+    at_height<LEAST, middle>(tokens, work);
+  }
+}
+
 // Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
 // wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
 // and it is the stage before that is `done` with.
-template <int HEIGHT, class Done>
+template <class Done>
 __device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
-                                         int first, uint32 round, Sums<Product, HEIGHT, TOGETHER>& products,
-                                         Sums<Sum, HEIGHT>& sums, Done done) {
+                                         int first, uint32 round, uint32 tokens,
+                                         Sums<Product, TOGETHER>& products, Sums<Sum>& sums,
+                                         Done done) {
   const Descriptor x(stage.x);
   const int tile = group * TILES + first;
   Chunk<> chunk, next;
-  SpanScales<HEIGHT> scales;
+  SpanScales scales;
   next.load(stage, factors, round, tile, 0);
 #pragma unroll
   for (int start = 0; start < STEP; start += CHUNK) {
@@ -122,28 +146,36 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
     for (int i = 0; i < CHUNK / DEPTH * TOGETHER; ++i) {
       weights[i / TOGETHER][i % TOGETHER] = chunk.operand(i % TOGETHER, i / TOGETHER * DEPTH);
     }
+    at_height(tokens, [&](auto height) {
+      constexpr int HEIGHT = decltype(height)::TOKENS;
+      Product brief[HEIGHT / 2];  // for spans that end in this chunk, and so need not outlive it
+      const auto products_of = [&](int t) -> auto& {
+        return SCALES_SUMS && UNIT < TOKENS && SPAN <= CHUNK ? brief : height.first_of(products[t]);
+      };
 #pragma unroll
-    for (int k = start; k < start + CHUNK; k += DEPTH) {
-      const bool afresh = SCALES_SUMS && k % SPAN == 0;
-      const int byte = k * sizeof(X);
-      if (afresh) scales.read(factors, k / SPAN, tile);  // later, it would queue behind the wgmmas
-      if (k == start || afresh) begin_products();
+      for (int k = start; k < start + CHUNK; k += DEPTH) {
+        const bool afresh = SCALES_SUMS && k % SPAN == 0;
+        const int byte = k * sizeof(X);
+        // Later, it would queue behind the wgmmas.
+        if (afresh) scales.read<HEIGHT>(factors, k / SPAN, tile);
+        if (k == start || afresh) begin_products();
 #pragma unroll
-      for (int t = 0; t < TOGETHER; ++t) {
-        const uint64 tokens = x.at(byte / 128 * sizeof stage.x[0] + byte % 128);
-        wgmma(products[t], weights[(k - start) / DEPTH][t], tokens, !afresh);
+        for (int t = 0; t < TOGETHER; ++t) {
+          const uint64 rows = x.at(byte / 128 * sizeof stage.x[0] + byte % 128);
+          wgmma(products_of(t), weights[(k - start) / DEPTH][t], rows, !afresh);
+        }
+        if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
+          end_products();
+          wait_for_products<0>();
+          if (k + DEPTH == STEP && first == TILES - 1) done();
+          scales.add<HEIGHT>(height.first_of(sums[first]), products_of(0));
+        } else if (k + DEPTH == start + CHUNK) {
+          end_products();
+        }
       }
-      if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
-        end_products();
-        wait_for_products<0>();
-        if (k + DEPTH == STEP && first == TILES - 1) done();
-        scales.add(sums[first], products[0]);
-      } else if (k + DEPTH == start + CHUNK) {
-        end_products();
-        wait_for_products<1>();
-        if (!SCALES_SUMS && start == 0) done();
-      }
-    }
+    });
+    if (!SCALES_SUMS || (start + CHUNK) % SPAN != 0) wait_for_products<1>();
+    if (!SCALES_SUMS && start == 0) done();
   }
 }
 
@@ -156,51 +188,6 @@ __device__ auto& first_if_scaling_sums(A& a, B& b) {
   }
 }
 
-// All of a job's steps, for its first HEIGHT tokens. `previous` becomes the last one's stage.
-template <int HEIGHT>
-__device__ __forceinline__ void take_steps(const Job& job, Shared& shared, int group, Turn& turn,
-                                           uint32& previous, Outbox& outbox, uint32 pace,
-                                           Sums<Sum, HEIGHT>& sums) {
-  Sums<Product, HEIGHT, TOGETHER> span_sums = {};
-  if (!SCALES_SUMS) pin(sums);
-  __builtin_assume(job.steps > 0);
-#pragma unroll 1
-  for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
-    shared.full[turn.stage].wait(turn.parity);
-    const Factors& factors = shared.factors[turn.stage];
-    uint32 round = 0;
-    const auto done = [&] {
-      const bool taken = SCALES_SUMS || (step > 0 && round == 0);
-      release(shared.empty[SCALES_SUMS ? turn.stage : previous], taken);
-    };
-    const uint32 rounds = REPEATS ? factors.rounds : 1;
-#pragma unroll 1
-    do {
-#pragma unroll
-      for (int first = 0; first < TILES; first += TOGETHER) {
-        multiply<HEIGHT>(shared.stages[turn.stage], factors, group, first, round,
-                         first_if_scaling_sums(span_sums, sums), sums, done);
-      }
-    } while (REPEATS && __any_sync(~0U, ++round < rounds));
-    if (PERSISTENT) outbox.send((step + 1) * pace);
-  }
-}
-
-// Experts have any number of tokens, so each height has its own loop. With sums in common, or
-// wgmmas running where the loops meet, ptxas would serialize them.
-template <int HEIGHT = UNIT, class... State>
-__device__ __forceinline__ void take_fitting_steps(Sums<Sum>& sums, const Job& job, State&... state) {
-  if constexpr (HEIGHT < TOKENS) {
-    if (job.routed_tokens > HEIGHT) return take_fitting_steps<HEIGHT + UNIT>(sums, job, state...);
-  }
-  Sums<Sum, HEIGHT> own = {};
-  take_steps<HEIGHT>(job, state..., own);
-  wait_for_products<0>();
-  pin(own);
-#pragma unroll
-  for (int i = 0; i < TILES * HEIGHT / 2; ++i) sums[i % TILES][i / TILES] = own[i % TILES][i / TILES];
-}
-
 __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared& shared,
                         int group) {
   Turn turn;
@@ -208,11 +195,29 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
   const uint32 pace = (TOKENS + job.steps - 1) / job.steps;
   while (true) {
     Sums<Sum> sums = {};
+    Sums<Product, TOGETHER> span_sums = {};
     uint32 previous = 0;
-    if constexpr (UNIT < TOKENS) {
-      take_fitting_steps(sums, job, shared, group, turn, previous, outbox, pace);
-    } else {
-      take_steps<TOKENS>(job, shared, group, turn, previous, outbox, pace, sums);
+    if (!SCALES_SUMS) pin(sums);
+    __builtin_assume(job.steps > 0);
+#pragma unroll 1
+    for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
+      shared.full[turn.stage].wait(turn.parity);
+      const Factors& factors = shared.factors[turn.stage];
+      uint32 round = 0;
+      const auto done = [&] {
+        const bool taken = SCALES_SUMS || (step > 0 && round == 0);
+        release(shared.empty[SCALES_SUMS ? turn.stage : previous], taken);
+      };
+      const uint32 rounds = REPEATS ? factors.rounds : 1;
+#pragma unroll 1
+      do {
+#pragma unroll
+        for (int first = 0; first < TILES; first += TOGETHER) {
+          multiply(shared.stages[turn.stage], factors, group, first, round, job.routed_tokens,
+                   first_if_scaling_sums(span_sums, sums), sums, done);
+        }
+      } while (REPEATS && __any_sync(~0U, ++round < rounds));
+      if (PERSISTENT) outbox.send((step + 1) * pace);
     }
     if constexpr (PERSISTENT) {
       TileTerms terms(in, job, group);
