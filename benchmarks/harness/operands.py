@@ -97,10 +97,13 @@ def random_operand(rows: int, columns: int, form: Format) -> Operand:
     return Operand(values, scale, zero, packed)
 
 
+def cold_count(size: int) -> int:
+    """Enough reads of this many bytes that each has left the L2 cache when its turn comes again."""
+    return math.ceil(10 * torch.cuda.get_device_properties(0).L2_cache_size / size)
+
+
 def cold_copies(weight: Operand) -> list[Operand]:
-    """Enough copies that each has left the L2 cache when its turn comes again."""
-    cache = torch.cuda.get_device_properties(0).L2_cache_size
-    return [weight.clone() for _ in range(math.ceil(10 * cache / weight.values.nbytes))]
+    return [weight.clone() for _ in range(cold_count(weight.values.nbytes))]
 
 
 def our_call(x: Operand, weight: Operand, **options: Any) -> partial[Any]:

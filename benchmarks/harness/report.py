@@ -10,11 +10,15 @@ from statistics import geometric_mean
 LEVEL = 0.98  # "level with" a peer: within the 2% by which two timings of one kernel differ
 
 failures: list[str] = []
+_traced: set[str] = set()
 
 
 @contextmanager
-def attempt(label: str) -> Iterator[None]:
-    """Reports an exception as a row and carries on, so that one case never hides the others."""
+def attempt(label: str, trace: bool = False) -> Iterator[None]:
+    """Reports an exception as a row and carries on, so that one case never hides the others.
+
+    With `trace`, the first exception from each place also goes to stderr in full.
+    """
     try:
         yield
     except Exception as error:
@@ -26,6 +30,9 @@ def attempt(label: str) -> Iterator[None]:
         where = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames)
         cause = textwrap.shorten(f"{type(error).__name__}: {error}", 400)
         row(label, f"FAILED at {where}: {cause}")
+        if trace and where not in _traced:
+            _traced.add(where)
+            traceback.print_exception(error)
 
 
 def table(title: str, *columns: str) -> None:

@@ -23,6 +23,7 @@ SCRIPTS = (
     "layers",
     "decode",
     "quantized",
+    "experts",
     "models",
     "soak",
     "exactness",
@@ -58,6 +59,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="FILE",
         help="in defaults, append every time to this .gz file",
     )
+    add("--no-peers", dest="peers", action="store_false", help="in experts, time only ours")
     add("--quick", action="store_true", help="shrink soak, exactness and tuning to a smoke run")
     add("--minilm", default="sentence-transformers/all-MiniLM-L6-v2", help="its name or folder")
     options = parser.parse_intermixed_args(arguments)
