@@ -5,7 +5,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,31 @@ GLANCE_SECONDS, RACE_SECONDS = 150e-6, 1e-3  # the least that a graph should tak
 LAUNCH_SECONDS = 40e-6  # the most that the host adds to a call outside a graph
 
 
+class Rotation(NamedTuple):
+    """How successive calls come to read other weights."""
+
+    routings: int  # that have no expert in common; they need no more memory, so they come first
+    copies: int  # of the weights
+    sweeps: bool  # weights too small or too scattered to push each other out get help
+
+    @property
+    def calls(self) -> int:
+        return self.routings * self.copies
+
+
+def rotation(inputs: RandomInputs, cold_bytes: int) -> Rotation:
+    b, routing = inputs.problem.b, inputs.routing
+    wanted = math.ceil(cold_bytes / inputs.bytes_used(b))
+    routings = min(routing.turns if routing else 1, wanted, MAX_CALLS)
+    reached = _copy_bytes(b) * (routings * routing.share(b) if routing else 1)
+    copies = min(ceil_div(wanted, routings), MAX_CALLS // routings, math.ceil(cold_bytes / reached))
+    return Rotation(routings, copies, routings * copies < wanted)
+
+
+def _copy_bytes(array: Strided) -> int:
+    return round_up(array.span_bytes, WIDEST_ALIGNMENT)
+
+
 class Bench:
     """Times graphs of back-to-back calls, each of which finds its weights outside the L2."""
 
@@ -38,15 +63,11 @@ class Bench:
         self._stream = Stream(problem.device, resources)
 
         self._cold_bytes = int(COLD_L2_SIZES * _runtime.card(problem.device).l2_bytes)
-        wanted = ceil_div(self._cold_bytes * 8, problem.b.size * problem.b.dtype.bits)
-        self._copy_bytes = round_up(problem.b.span_bytes, WIDEST_ALIGNMENT)
-        self._copies = max(min(wanted, MAX_CALLS, ceil_div(self._cold_bytes, self._copy_bytes)), 1)
-        # Weights too small or too scattered to push each other out get help.
-        self._sweep = self._stream.allocate(self._cold_bytes) if self._copies < wanted else None
-        self._slot = plan._operation.places
-        self._addresses, self._scratch_bytes = [0] * (self._slot[SCRATCH] + 1), 0
-        for array in problem.arrays:
-            self._place(array)
+        self._rotation = rotation(self.inputs, self._cold_bytes)
+        self._sweep = self._stream.allocate(self._cold_bytes) if self._rotation.sweeps else None
+        self._slot, self._scratch_bytes = plan._operation.places, 0
+        # By slot, the addresses that successive calls take in turn.
+        self._addresses = {array.slot: self._place(array) for array in problem.arrays}
         self._rough_seconds = self._once(self._program(None))
 
     def glance(self, algo: Algo, cutoff: float) -> float:
@@ -75,10 +96,12 @@ class Bench:
 
     def result(self, algo: Algo, batches: Indices, rows: Indices, columns: Indices) -> NDArray[Any]:
         """Runs an algorithm into poisoned memory, and fetches the chosen elements."""
-        out = self.inputs.problem.out
-        lowest = self._addresses[self._slot[out.slot]] - out.reach[0] * out.dtype.itemsize
+        out, program = self.inputs.problem.out, self._program(algo)
+        lowest = self._addresses[out.slot][0] - out.reach[0] * out.dtype.itemsize
         self._stream.set_bytes(lowest, out.span_bytes, 0xFF)
-        self._run(self._program(algo))
+        if self._scratch_bytes:  # or the last algorithm's products would pass for this one's
+            self._stream.set_bytes(self._addresses[SCRATCH][0], self._scratch_bytes, 0xFF)
+        self._run(program)
         where = offsets(out, batches, rows, columns)
         values = np.empty(where.shape, out.dtype.numpy)
         dense_axis = 1 if 0 < abs(out.strides[-2]) < abs(out.strides[-1]) else 2
@@ -90,16 +113,25 @@ class Bench:
             into[line] = stretch[wanted[line] - first]
         return values
 
-    def _place(self, array: Strided) -> None:
+    def _place(self, array: Strided) -> list[int]:
         """Gives an array memory of its own, with its real alignment and no better."""
-        problem = self.inputs.problem
-        size = self._copies * self._copy_bytes if array is problem.b else array.span_bytes
+        problem, routing = self.inputs.problem, self.inputs.routing
+        routings, copies, _ = self._rotation
+        block = None if array is problem.out else self.inputs.block_bytes(array)
+        step, turns = _copy_bytes(array), [0]
+        if array is problem.b:
+            turns = [call // routings for call in range(routings * copies)]
+        elif routing and array is routing.problem.indices:
+            turns = list(range(routings))
+            padding = 0, step - array.span_bytes
+            block = np.hstack([np.pad(routing.memory(x).view(np.uint8), padding) for x in turns])
+        size = turns[-1] * step + array.span_bytes
         before = array.reach[0] * array.dtype.bits // 8
         lowest = self._stream.allocate(size + WIDEST_ALIGNMENT)
         lowest += (array.alignment - before - lowest) % WIDEST_ALIGNMENT
-        self._addresses[self._slot[array.slot]] = lowest + before
-        if array is not problem.out:
-            self._stream.repeat(lowest, size, self.inputs.block_bytes(array))
+        if block is not None:
+            self._stream.repeat(lowest, size, block)
+        return [lowest + before + turn * step for turn in turns]
 
     def _program(self, algo: Algo | None) -> Program:
         """With scratch enough for it in place."""
@@ -109,13 +141,14 @@ class Bench:
         program = plan._program()
         if program.memory_bytes > self._scratch_bytes:
             self._scratch_bytes = plan.scratch_bytes + WORKSPACE_BYTES
-            self._addresses[self._slot[SCRATCH]] = self._stream.allocate(self._scratch_bytes)
+            self._addresses[SCRATCH] = [self._stream.allocate(self._scratch_bytes)]
         return program
 
     def _run(self, program: Program, calls: int = 1) -> None:
-        addresses, b = self._addresses.copy(), self._slot[self.inputs.problem.b.slot]
+        addresses = [0] * (self._slot[SCRATCH] + 1)
         for call in range(calls):
-            addresses[b] = self._addresses[b] + call % self._copies * self._copy_bytes
+            for slot, turns in self._addresses.items():
+                addresses[self._slot[slot]] = turns[call % len(turns)]
             program.run(self._device, addresses, self._stream.handle)
 
     def _once(self, program: Program) -> float:
@@ -125,8 +158,9 @@ class Bench:
     def _stopwatch(
         self, program: Program, duration: float, graphs: contextlib.ExitStack
     ) -> Callable[[], float]:
-        passes = math.ceil(duration / (self._rough_seconds * self._copies))
-        calls = self._copies * (1 if self._sweep else min(passes, MAX_CALLS // self._copies))
+        cycle = self._rotation.calls
+        passes = math.ceil(duration / (self._rough_seconds * cycle))
+        calls = cycle * (1 if self._sweep else min(passes, MAX_CALLS // cycle))
         replay = self._stream.record(lambda: self._run(program, calls), graphs)
 
         def seconds_per_call() -> float:

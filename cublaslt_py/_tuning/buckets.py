@@ -1,9 +1,11 @@
 """Which other row counts a result serves."""
 
 from .._model.algo import Algo, sides
+from .._model.experts import ExpertProblem
 from .._model.problem import Problem
 from .._model.strided import ceil_div, round_up
 from .results import Finding
+from .routing import expected_tiles
 
 
 def bucket(m: int) -> int:
@@ -24,9 +26,25 @@ def serves(finding: Finding, problem: Problem, default: Algo) -> bool:
 
     if problem.batch_invariant and finding.algo.provider != default.provider:
         return False  # other row counts would sum in another way
+    if isinstance(problem, ExpertProblem):
+        return _serves_experts(finding, problem, default)
     if not runs_the_same_grid(finding.algo):
         return False
     if default == finding.default and runs_the_same_grid(default):
         return True
     # A default that was not timed must lose even if its time shrinks in step with the rows.
     return problem.m * finding.gain >= finding.m
+
+
+def _serves_experts(finding: Finding, problem: ExpertProblem, default: Algo) -> bool:
+    """The grid changes with every routing, so a time is taken to follow its average size."""
+
+    def growth(algo: Algo) -> float:
+        _, height = sides(algo.tile) or (1, 1)
+        now, then = (expected_tiles(problem, m, height) for m in (problem.m, finding.m))
+        return now / then
+
+    if default == finding.default:
+        return growth(finding.algo) <= finding.gain * growth(default)
+    # As above, a default that was not timed gets the benefit of every doubt.
+    return max(growth(finding.algo), 1) <= finding.gain * min(problem.m / finding.m, 1)

@@ -1,6 +1,7 @@
 """Random operands for a problem, and a cheap check of a result against the formula.
 
 Each array repeats a short random block, so the host knows every element without holding them.
+Only the indices of experts are held whole.
 """
 
 import functools
@@ -12,10 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._model.dtypes import FP8, HALVES, INT32
+from .._model.experts import ExpertProblem
 from .._model.problem import GATES, Problem
 from .._model.scales import Scale, Zero
-from .._model.strided import Strided
+from .._model.strided import Strided, ceil_div
 from .._operations.matmul.reference import after_product
+from .routing import Routing
 
 Indices = NDArray[np.int64]
 
@@ -36,19 +39,22 @@ def offsets(array: Strided, batches: Indices, rows: Indices, columns: Indices) -
 
 
 class RandomInputs:
+    """`sample` has the batches, rows and columns of out. For experts, the batches are tokens."""
+
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self._random = np.random.default_rng(0)
+        self.routing = Routing(problem) if isinstance(problem, ExpertProblem) else None
         self._blocks: dict[str, NDArray[Any]] = {
             x.slot: self._draw(x) for x in problem.arrays if x is not problem.out
         }
-        lines = int(np.clip(SAMPLED_OPERAND_VALUES // problem.k, 2, SAMPLED_LINES))
-        self.sample = (
-            np.unique([0, problem.batches - 1]),
-            self._spread(problem.m, lines),
-            self._spread(problem.out.columns, lines),
-        )
+        self.sample = self._sample()
         self._cancelled = self._cancel()
+
+    def bytes_used(self, array: Strided) -> float:
+        """What one call reads or writes of an array."""
+        share = self.routing.share(array) if self.routing else 1
+        return share * array.size * array.dtype.bits / 8
 
     def block_bytes(self, array: Strided) -> NDArray[np.uint8]:
         """What the array's memory repeats, from its lowest element on."""
@@ -87,7 +93,32 @@ class RandomInputs:
     @functools.cached_property
     def expected(self) -> NDArray[Any]:
         """The formula at `sample`, in double precision, with every host number 1."""
-        return self._formula(self.problem)
+        batches, rows, _ = self.sample
+        if not self.routing:
+            return self._formula(self.problem, rows, batches)
+        problem, chosen = self.routing.problem, self.routing.chosen[batches]
+        choices = np.arange(problem.choices)
+        parts = np.hstack([self._formula(problem, np.array([s]), chosen[:, s]) for s in choices])
+        if not problem.combine:
+            return parts
+        weights = self._at(problem.combine, batches, choices, choices[:1])
+        return np.asarray((weights * parts).sum(1, keepdims=True))
+
+    def _sample(self) -> tuple[Indices, Indices, Indices]:
+        def lines(values_in_each: int) -> int:
+            return int(np.clip(SAMPLED_OPERAND_VALUES // values_in_each, 2, SAMPLED_LINES))
+
+        problem, out = self.problem, self.problem.out
+        if not self.routing:
+            count = lines(problem.k)
+            batches = np.unique([0, problem.batches - 1])
+            return batches, self._spread(out.rows, count), self._spread(out.columns, count)
+        choices = self.routing.problem.choices
+        tokens = self._spread(problem.m, ceil_div(lines(problem.k), choices))
+        tokens = np.union1d(tokens, self.routing.edges())
+        # Each routed row has weights of its own, so fewer columns can be afforded.
+        count = lines(ceil_div(problem.k * len(tokens) * choices, 2))
+        return tokens, np.arange(out.rows), self._spread(out.columns, count)
 
     def _cancel(self) -> Indices:
         """Makes a term cancel most of the first sampled row. Returns where in that row."""
@@ -97,24 +128,28 @@ class RandomInputs:
         if (
             not term
             or any(problem.block_scales)
+            or (self.routing and self.routing.problem.combine)
             or not all(x and x.dtype in HALVES for x in arrays)
         ):
             return columns[:0]
         chosen = np.flatnonzero(np.arange(len(columns)) % 3)
-        sums = self._formula(replace(problem, epilogue=None, scale_out=None))[0, 0, chosen]
-        where = offsets(term, batches, rows, columns[chosen])[0, 0] % PERIOD
+        weights = self.routing.chosen[batches, 0] if self.routing else batches
+        linear = replace(problem, epilogue=None, scale_out=None)
+        sums = self._formula(linear, rows[:1], weights)[0, 0, chosen]
+        where = offsets(term, weights, rows, columns[chosen])[0, 0] % PERIOD
         self._blocks[term.slot][where] = self._blocks[term.slot][where].astype(float) - sums
         return chosen
 
-    def _formula(self, problem: Problem) -> NDArray[Any]:
-        _, rows, columns = self.sample
+    def _formula(self, problem: Problem, rows: Indices, weights: Indices) -> NDArray[Any]:
+        """`weights` has the batch of b and of the terms for each sampled batch of a."""
+        batches, _, columns = self.sample
         if problem.epilogue in GATES:
             columns = np.concatenate([columns, columns + problem.out.columns])
-        a = self._scaled(problem.a, problem.scale_a, rows)
-        b = self._scaled(problem.b, problem.scale_b, columns, problem.zero_b)
+        a = self._scaled(problem.a, problem.scale_a, batches, rows)
+        b = self._scaled(problem.b, problem.scale_b, weights, columns, problem.zero_b)
 
         def term(array: Strided) -> NDArray[Any]:
-            return self._at(array, rows, columns if array.columns > 1 else columns[:1])
+            return self._at(array, weights, rows, columns if array.columns > 1 else columns[:1])
 
         # Unlike matmul, einsum starts no BLAS threads, which would spin while the timing runs.
         x = np.einsum("bmk,bnk->bmn", a, b)
@@ -122,22 +157,31 @@ class RandomInputs:
             return after_product(problem, x, term, {})
 
     def _scaled(
-        self, operand: Strided, scale: Scale | None, rows: Indices, zero: Zero | None = None
+        self,
+        operand: Strided,
+        scale: Scale | None,
+        batches: Indices,
+        rows: Indices,
+        zero: Zero | None = None,
     ) -> NDArray[Any]:
         def spread(grid: Scale) -> NDArray[Any]:
-            return self._at(grid.values, rows // grid.block[0], k // grid.block[1])
+            return self._at(grid.values, batches, rows // grid.block[0], k // grid.block[1])
 
         k = np.arange(self.problem.k)
-        values = self._at(operand, rows, k)
+        values = self._at(operand, batches, rows, k)
         if zero:
             values -= spread(zero.array) if zero.array else 1
         return values * spread(scale) if scale else values
 
-    def _at(self, array: Strided, rows: Indices, columns: Indices) -> NDArray[Any]:
-        where = offsets(array, self.sample[0], rows, columns) % PERIOD
+    def _at(
+        self, array: Strided, batches: Indices, rows: Indices, columns: Indices
+    ) -> NDArray[Any]:
+        where = offsets(array, batches, rows, columns) % PERIOD
         return self._blocks[array.slot][where].astype(complex if array.dtype.is_complex else float)
 
     def _draw(self, array: Strided) -> NDArray[Any]:
+        if self.routing and array is self.routing.problem.indices:
+            return self.routing.memory(0)
         dtype, count = array.dtype, min(PERIOD, array.reach[1] + array.reach[1] % 2)
         terms = self.problem.a, self.problem.b, self.problem.bias, self.problem.addend
         if array not in terms and not dtype.is_integer:

@@ -79,7 +79,7 @@ def choose(plan: Plan, capturing: bool, launching: bool = True, has_run: bool = 
     A block's own thread, and one that only plans, wait to tune. Any other tunes a call that is new
     if nobody else is tuning, and otherwise leaves it to the block's end.
     """
-    if plan.algo is None:
+    if plan.algo is None or not plan.problem.k:  # with no K, experts still run their epilogue
         return plan
     _load_environment()
     if not (_known or _blocks):
