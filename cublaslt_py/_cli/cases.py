@@ -40,13 +40,16 @@ class Case:
     precision: str = "default"
     scale_dtype: str | None = None
     zero_points: str | None = None
+    experts: int | None = None
+    top_k: int | None = None
+    combine: bool = False
 
     def __str__(self) -> str:
         words = [self.name, f"{self.m}x{self.n}x{self.k}", self.dtype]
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.name not in ("name", "m", "n", "k", "dtype") and value != field.default:
-                bare = {"bias": "bias", "epilogue": value}
+                bare = {"bias": "bias", "combine": "combine", "epilogue": value}
                 words.append(bare.get(field.name, f"{field.name}={value}"))
         return " ".join(words).strip()
 
@@ -93,13 +96,16 @@ def _parse_zero_points(text: str) -> str | None:
         raise ArgumentError(f"{text!r:.40} is not none, number, or a type such as uint8.") from None
 
 
+parse_switch = _one_of(yes=True, no=False, true=True, false=False, **_BITS)
+
+
 class Option(NamedTuple):
     parse: Callable[[str], Any]
     help: str
 
 
 OPTIONS = {
-    "m": Option(parse_size, "rows of the activations"),
+    "m": Option(parse_size, "rows of the activations; with --top-k, tokens"),
     "n": Option(parse_size, "columns of the product"),
     "k": Option(parse_size, "length of each sum"),
     "batch": Option(parse_size, "products in one call, each with its own weights (default 1)"),
@@ -119,16 +125,21 @@ OPTIONS = {
         _parse_zero_points,
         "of integer weights: none (default), number, or their type, for one with each scale",
     ),
-    "bias": Option(
-        _one_of(yes=True, no=False, true=True, false=False, **_BITS),
-        "add a bias; `--bias no,yes` gives both",
-    ),
+    "bias": Option(parse_switch, "add a bias; `--bias no,yes` gives both"),
     "epilogue": Option(
         _one_of(*(name or "none" for name in EPILOGUES)),
         "none (default), relu, gelu, gelu_erf, silu, swiglu or geglu",
     ),
     "precision": Option(_one_of(*PRECISIONS), "default, tf32 or fast"),
+    "experts": Option(
+        parse_size, "experts, each with its own weights: grouped_linear, unless --top-k is given"
+    ),
+    "top_k": Option(parse_size, "experts that each token chooses: routed_linear"),
+    "combine": Option(
+        parse_switch, "with --top-k: take a row for each choice, and give their weighted sum"
+    ),
 }
+EXPERT_OPTIONS = ("experts", "top_k", "combine")
 
 
 def flag(option: str) -> str:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from .._errors import ArgumentError
 from . import info, profile, tune
-from .cases import OPTIONS, flag, parse_size
+from .cases import OPTIONS, flag, parse_size, parse_switch
 
 _EXAMPLES = {
     "info": ["info"],
@@ -16,6 +16,7 @@ _EXAMPLES = {
         "profile --m 1,16,128:512:128 --n 4096 --k 4096 --dtype bf16,fp8 --epilogue gelu --bias",
         "profile --m 300 --n 4096 --k 4096 --filter 'tile=128x*' --filter split_k=1,2",
         "profile --m 64 --n 4096 --k 4096 --weight-dtype uint4 --scales 1x128 --zero-points uint8",
+        "profile --m 1,64,4096 --n 1536 --k 2048 --experts 128 --top-k 8 --epilogue swiglu",
         "profile --problems shapes.csv --algorithms all --csv results.csv",
         "profile --problems shapes.csv --dry-run",
     ],
@@ -70,7 +71,7 @@ def _add_problem_options(parser: argparse.ArgumentParser) -> None:
         "Every combination is run.",
     )
     for name, option in OPTIONS.items():
-        alone = {"nargs": "?", "const": "yes"} if name == "bias" else {}
+        alone = {"nargs": "?", "const": "yes"} if option.parse is parse_switch else {}
         group.add_argument(flag(name), action="append", metavar="LIST", help=option.help, **alone)  # type: ignore[arg-type]
     source = group.add_mutually_exclusive_group()
     source.add_argument(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ArgumentError
-from .cases import MAX_CASES, OPTIONS, TOO_MANY, read_text
+from .cases import EXPERT_OPTIONS, MAX_CASES, OPTIONS, TOO_MANY, read_text
 from .terminal import note
 
 _COLUMNS = ("name", *OPTIONS)
@@ -106,6 +106,8 @@ def _misspelt(column: str, values: set[str], options: list[str]) -> str | None:
     for option in difflib.get_close_matches(column, options, cutoff=0.65):
         if difflib.get_close_matches(column, [option], cutoff=0.8):
             return option
+        if option in EXPERT_OPTIONS and option not in column:
+            continue  # "repeats" is like "experts", and holds counts too
         for value in values:
             with contextlib.suppress(ArgumentError):
                 OPTIONS[option].parse(value)

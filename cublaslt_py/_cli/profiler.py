@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import functools
+import math
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +15,9 @@ from rich.progress import Progress
 
 from .._errors import ArgumentError, Error, NotSupportedError
 from .._model.algo import Algo
-from .._model.problem import Problem
 from .._plan import Plan
 from .._tuning.bench import Bench
+from .._tuning.inputs import RandomInputs
 from .._tuning.results import ALGO_FIELDS
 from .cases import Case
 from .report import Row
@@ -53,14 +54,14 @@ class Profiler:
         plan = plan_of(case, self._options.device)
         assert plan.algo is not None
         algos = list(dict.fromkeys([plan.algo, *self._select(plan)]))
-        floor = _roofline_seconds(case, plan.problem)
+        peaks = _peak_rates(case, self._options.device)
         with contextlib.ExitStack() as resources:
             task = self._progress.add_task("Algorithms", total=len(algos), visible=len(algos) > 1)
             resources.callback(self._progress.remove_task, task)
             bench = Bench(plan, resources)
             for start in range(0, len(algos), HEAT_SIZE):
                 heat = [self._verify(bench, case, x) for x in algos[start : start + HEAT_SIZE]]
-                _time(bench, plan.algo, heat, floor)
+                _time(bench, plan.algo, heat, peaks)
                 rows += heat
                 self._progress.advance(task, len(heat))
             wrong = next((row for row in rows if row.disposition == "incorrect"), None)
@@ -110,11 +111,14 @@ def _refusal(case: Case, algo: Algo | None, error: Error) -> Row:
     return Row(case, algo, dispositions.get(type(error), "failed"), str(error))
 
 
-def _time(bench: Bench, default: Algo, heat: Sequence[Row], floor: float | None) -> None:
+def _time(
+    bench: Bench, default: Algo, heat: Sequence[Row], peaks: tuple[float, float] | None
+) -> None:
     runners = {r.algo: r for r in heat if r.algo and r.disposition in ("passed", "not verified")}
     field = list(dict.fromkeys([default, *runners]))
     times = bench.race(field, _enough)
-    operations, size = _work(bench.inputs.problem)
+    operations, size = _work(bench.inputs)
+    floor = max(operations / peaks[0], size / peaks[1]) if peaks else None
     for algo, seconds in zip(field, times, strict=True):
         if row := runners.get(algo):
             row.microseconds, row.gain = seconds * 1e6, times[0] / seconds
@@ -126,23 +130,21 @@ def _enough(rounds: int) -> bool:
     return rounds >= ROUNDS
 
 
-def _work(problem: Problem) -> tuple[int, float]:
+def _work(inputs: RandomInputs) -> tuple[int, float]:
     """The operations, and the bytes that must be read or written."""
+    problem = inputs.problem
+    rows = inputs.routing.problem.pairs if inputs.routing else problem.batches * problem.m
     per_product = 8 if problem.a.dtype.is_complex else 2
-    size = sum(array.size * array.dtype.bits / 8 for array in problem.arrays)
-    return per_product * problem.a.size * problem.n, size
+    return per_product * rows * problem.n * problem.k, sum(map(inputs.bytes_used, problem.arrays))
 
 
-def _roofline_seconds(case: Case, problem: Problem) -> float | None:
-    """The time at the rates that this card reaches on a large square product and a thin one."""
+def _peak_rates(case: Case, device: int) -> tuple[float, float] | None:
+    """This card's operations a second on a large square product, and bytes on a thin one."""
     square = Case(m=4096, n=4096, k=4096, dtype=case.dtype, precision=case.precision)
     try:
-        operation_rate = _rates(square, problem.device)[0]
-        byte_rate = _rates(_BOUND_BY_MEMORY, problem.device)[1]
+        return _rates(square, device)[0], _rates(_BOUND_BY_MEMORY, device)[1]
     except Error:  # such as too little memory; the other figures still stand
         return None
-    operations, size = _work(problem)
-    return max(operations / operation_rate, size / byte_rate)
 
 
 @functools.cache
@@ -150,8 +152,9 @@ def _rates(case: Case, device: int) -> tuple[float, float]:
     plan = plan_of(case, device)
     assert plan.algo is not None
     with contextlib.ExitStack() as resources:
-        [seconds] = Bench(plan, resources).race([plan.algo], _enough)
-    operations, size = _work(plan.problem)
+        bench = Bench(plan, resources)
+        [seconds] = bench.race([plan.algo], _enough)
+    operations, size = _work(bench.inputs)
     return operations / seconds, size / seconds
 
 
@@ -163,7 +166,7 @@ def _save_tensors(bench: Bench, algo: Algo, path: Path) -> None:
     inputs, problem = bench.inputs, bench.inputs.problem
     arrays = [array for array in problem.arrays if array is not problem.out]
     tensors: dict[str, Any] = {array.slot: inputs.whole(array) for array in arrays}
-    everything = map(np.arange, (problem.batches, problem.m, problem.out.columns))
+    everything = map(np.arange, (math.prod(problem.out.batch), *problem.out.shape[-2:]))
     tensors["result"] = bench.result(algo, *everything)
     # NumPy's files cannot hold the types of ml_dtypes.
     tensors = {name: x.astype(np.float32) if x.itemsize < 4 else x for name, x in tensors.items()}

@@ -159,6 +159,25 @@ def test_integer_weights_are_verified(fake_gpu, profiled, monkeypatch, tmp_path,
     assert ("zero_b" in np.load(saved)) == (zero_points in ("uint8", "bf16"))
 
 
+@pytest.mark.parametrize(
+    ("line", "rows", "read", "other_bytes"),
+    [
+        ("--m 1 --top-k 3", 3, 3, 2 * 128 + 3 * 2 * 64 + 3 * 4),
+        ("--m 1 --top-k 3 --combine", 3, 3, 3 * 2 * 128 + 2 * 64 + 3 * 8),
+        ("--m 500", 500, 8, 500 * 2 * (128 + 64) + 8 * 4),
+    ],
+)
+def test_experts_count_their_routed_rows_and_the_weights_that_are_read(
+    fake_gpu, profiled, monkeypatch, line, rows, read, other_bytes
+):
+    monkeypatch.setattr(FakeBench, "result", lambda bench, *_: bench.inputs.expected)
+    kind = ["--experts", 8, "--bias", "--weight-dtype", "int8", "--scales", "channel"]
+    _, [row] = profiled(*SIZES, *kind, *line.split())
+    size = read * 64 * (128 + 2 + 4) + other_bytes
+    figures = [row[name] for name in ("tflops", "gb_per_s", "roofline_share")]
+    assert figures == pytest.approx([2 * rows * 64 * 128 / 1e7, size / 1e4, size / 1e5], abs=1e-4)
+
+
 def test_the_plot_has_a_line_for_each_series(fake_gpu, profiled, tmp_path):
     pytest.importorskip("matplotlib")
     profiled("--m", "1,2,4", *SIZES, "--dtype", "fp16,bf16", "--plot", tmp_path / "plot.svg")

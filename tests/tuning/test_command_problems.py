@@ -38,6 +38,7 @@ SAVED = {
     "decimal commas": CLEAN.replace(",", ";").replace("300", "3,00E+02").replace("16;", "16,0;", 1),
     "many decimals": CLEAN.replace("4096", "4096.000").replace("300", "300.000000"),
     "calls": CLEAN.replace("\n", ",120\n").replace("bias,120", "bias,calls"),
+    "repeats": CLEAN.replace("\n", ",120\n").replace("bias,120", "bias,repeats"),
     "a total": CLEAN + "Total,4864,4096,,\n",
     "a short total": CLEAN + "Grand total:,2\n",
     "a sum": CLEAN + "SUM,4864,4096,,\n",
@@ -125,6 +126,54 @@ def test_quantized_weights_are_the_problem_that_a_program_poses(
 )
 def test_weights_that_cannot_be_stored_so_are_refused(refusal, line, cause):
     assert cause in refusal(*f"tune --out unused --dry-run --m 1 --n 8 {line}".split())
+
+
+@pytest.mark.filterwarnings("ignore::cublaslt_py.NoGpuWarning")
+@pytest.mark.parametrize("m", [1, 5])
+@pytest.mark.parametrize("form", ["", "--top-k 2", "--top-k 2 --combine"])
+@pytest.mark.parametrize("kind", ["--bias", "--layout kn", "--dtype fp8 --scales block"])
+def test_experts_are_the_problem_that_a_program_poses(m, form, kind):
+    [case] = cases(*f"--m {m} --n 256 --k 512 --experts 4 {form} {kind}".split())
+    rows, dtype = (m, 2) if case.combine else (m,), float8_e4m3fn if case.scales else bfloat16
+    x, weight = np.zeros((*rows, 512), dtype), np.zeros((4, 256, 512), dtype)
+    options = {"bias": np.zeros((4, 256), bfloat16)} if case.bias else {}
+    if case.layout == "kn":
+        weight = np.zeros((4, 512, 256), dtype).swapaxes(1, 2)
+    if case.scales:
+        options |= {"scale_a": np.ones((*rows, 4), "f"), "scale_b": np.ones((4, 2, 4), "f")}
+    if case.combine:
+        options["combine"] = np.ones((m, 2), bfloat16)
+    function, indices = (lt.routed_linear, (m, 2)) if form else (lt.grouped_linear, (4,))
+    planned = lt.plan_for(function, x, weight, np.zeros(indices, np.int64), **options)
+    assert str(problem_of(case, 0)) == str(planned.problem)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--experts 0", "--experts: '0' is not a size"),
+        ("--experts 4 --top-k 1.5", "--top-k: '1.5' is not a size"),
+        ("--experts 4097", "the limit is 4096 experts"),
+        ("--experts 4 --top-k 5", "--top-k is 5, but there are only 4 experts"),
+        ("--top-k 2", "needs --experts"),
+        ("--experts 4 --combine", "needs --top-k"),
+        ("--experts 4 --batch 2", "takes no --batch"),
+        ("--experts 4 --top-k 2 --m 1000000000", "2^30"),
+    ],
+)
+def test_experts_that_cannot_be_routed_so_are_refused(refusal, line, cause):
+    assert cause in refusal(*f"tune --out unused --dry-run --m 1 --n 8 --k 8 {line}".split())
+
+
+def test_a_list_mixes_dense_layers_and_experts(file, refusal):
+    text = "m,n,k,Experts,Top-K,combine\n1,8,16,,,\n1,8,16,4,,\n1,8,16,4,2,yes\n"
+    assert [str(case) for case in cases("--problems", file(text))] == [
+        "1x8x16 bfloat16",
+        "1x8x16 bfloat16 experts=4",
+        "1x8x16 bfloat16 experts=4 top_k=2 combine",
+    ]
+    misspelt = file("m,n,k,num_experts\n1,8,16,4\n")
+    assert "Did you mean experts?" in refusal("profile", "--dry-run", "--problems", misspelt)
 
 
 def test_a_list_describes_quantized_weights(file):
@@ -219,8 +268,9 @@ def test_a_wide_header_takes_no_time(refusal, file):
     assert time.process_time() - start < 10
 
 
-def test_the_profilers_csv_is_a_list(tmp_path):
-    line = ["--m", "1,2", "--n", "8", "--k", "16", "--bias"]
+@pytest.mark.parametrize("more", ["", "--experts 4 --top-k 1:2 --combine no,yes"])
+def test_the_profilers_csv_is_a_list(tmp_path, more):
+    line = ["--m", "1,2", "--n", "8", "--k", "16", "--bias", *more.split()]
     assert main(["profile", "--dry-run", "--csv", str(tmp_path / "out.csv"), *line]) == 0
     assert cases("--problems", tmp_path / "out.csv") == cases(*line)
 

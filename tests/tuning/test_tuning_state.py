@@ -111,6 +111,45 @@ def test_a_winner_serves_only_neighbours_that_it_does_not_slow(winner, m, defaul
     assert serves(result, problem(m=m), default) is expected
 
 
+@pytest.mark.parametrize(
+    ("experts", "tuned_m", "m", "default", "expected"),
+    [
+        (8, 449, 449, algo(tile="64x8"), True),
+        (8, 449, 452, None, True),
+        (8, 449, 512, None, False),  # from 112 rows each to 128, so half the experts need two tiles
+        (8, 512, 449, None, True),
+        (64, 449, 512, None, True),  # both take one tile for each expert
+        (64, 512, 500, algo(tile="64x8"), True),
+        (64, 512, 449, algo(tile="64x8"), False),
+        (2, 500, 512, None, True),
+        (2, 128, 129, None, False),  # every token takes both
+    ],
+)
+def test_a_winner_serves_experts_while_its_tiles_stay_as_full(
+    experts, tuned_m, m, default, expected
+):
+    timed = algo(tile="64x32")
+    times = {"microseconds": 20.0, "default_microseconds": 21.0}
+    result = entry(m=tuned_m, algo=algo(tile="64x128"), default=timed, **times)
+    assert serves(result, problem(m=m, experts=experts, top_k=2), default or timed) is expected
+
+
+def test_experts_are_tuned_by_tokens_and_apart_from_other_calls(tuned, tmp_path):
+    forms = [{}, {"experts": 8}, {"experts": 16}, *({"experts": 8, "top_k": s} for s in (1, 2))]
+    forms.append({"experts": 8, "top_k": 2, "combine": True})
+    with lt.autotune(tmp_path / "tuning.json"):
+        for form in forms:
+            assert chosen(**form) == chosen(m=301, **form) == WINNER
+    assert tuned == [300] * len(forms)
+    assert len(results.read(tmp_path / "tuning.json")) == len(forms)
+
+
+def test_experts_with_nothing_to_sum_are_not_tuned(tuned):
+    with lt.autotune():
+        assert chosen(k=0, experts=8) == DEFAULT
+    assert not tuned
+
+
 def test_a_stored_winner_is_checked_again_and_kept_to_its_own_problem():
     assert lt.load_tuning(VERSION_1) == 2
     assert chosen() == chosen(m=310) == WINNER
