@@ -8,7 +8,7 @@ from typing import Any
 
 from .._errors import ArgumentError
 from . import model_builder, model_families
-from .cases import OPTIONS, Case, expand, flag, read_text
+from .cases import EXPERT_OPTIONS, OPTIONS, Case, expand, flag, read_text
 from .model_layers import TOWERS, served_layers
 from .terminal import note
 
@@ -20,7 +20,7 @@ _DEPTH = re.compile(r"(num|n|encoder|decoder)_(\w+_)?layers?|depth")
 
 def model_cases(path: Path, tp: int, sweeps: Mapping[str, Sequence[Any]]) -> list[Case]:
     """The layers that one of `tp` tensor-parallel GPUs runs, both separate and fused."""
-    for option in ("n", "k", "bias"):
+    for option in ("n", "k", "bias", *EXPERT_OPTIONS):
         if option in sweeps:
             raise ArgumentError(
                 f"--model sets {option} for each layer, so leave out {flag(option)}."
@@ -40,7 +40,8 @@ def model_cases(path: Path, tp: int, sweeps: Mapping[str, Sequence[Any]]) -> lis
         note("Only the language model's layers are listed.")
     rows = [
         {"name": x.name, "n": x.n, "k": x.k, "bias": x.bias}
-        | ({} if x.activated else {"epilogue": None})
+        | {option: getattr(x, option) for option in EXPERT_OPTIONS}
+        | ({} if x.activated and "epilogue" in sweeps else {"epilogue": x.epilogue})
         | ({} if "layout" in sweeps else {"layout": x.layout})
         for x in layers
     ]

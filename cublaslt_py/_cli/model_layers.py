@@ -19,10 +19,18 @@ class Linear(NamedTuple):
     heads: int = 0  # for attention's output, the heads that it reads
     split: str = ""  # its entry in the model's own plan for tensor parallelism
     activated: bool = False
+    experts: int | None = None
+    top_k: int | None = None
+    combine: bool = False
+    epilogue: str | None = None  # the one that it takes by default
 
 
 _ATTENTION = r"(self_|cross_)?att(n|ention)\.(\w+\.)?"
 _MLP = r"((mlp|ffn|feed_forward|mixer)\.)?"
+_SHARED = r"\bshared_experts?\."  # within the path of an MLP that every token takes beside experts
+_ROUTER = r"(\w+\.)?(gate|router)(\.\w+)?"
+# Every GPU runs these whole: a shared expert's weight, and latent attention's first projections.
+_WHOLE = r"\w+\.(shared_expert_gate|q_a_proj|kv_a_proj_with_mqa)"
 # By the path within a block. A layer that has no role is still listed, under that path.
 _ROLES = {
     "q": rf"{_ATTENTION}(q|q_proj|q_lin|query|query_proj)|mixer\.q_proj",
@@ -55,16 +63,32 @@ def served_layers(linears: Iterable[Linear], tp: int) -> list[Linear]:
 
 
 def _block(linears: list[Linear], tp: int) -> list[Linear]:
-    named = {
-        role: x for role, form in _ROLES.items() for x in linears if re.fullmatch(form, x.name)
-    }
+    shared = {re.sub(_SHARED, "", x.name): x for x in linears if re.search(_SHARED, x.name)}
+    paths, mlp = {x.name: x for x in linears}, ("gate", "up", "down")
     layers = []
-    for part, roles in ((_attention, ("q", "k", "v", "qkv", "o")), (_mlp, ("gate", "up", "down"))):
-        members = {role: named[role] for role in roles if role in named}
+    for part, roles, among, prefix in (
+        (_attention, ("q", "k", "v", "qkv", "o"), paths, ""),
+        (_mlp, mlp, paths, ""),
+        (_mlp, mlp, shared, "shared_"),
+    ):
+        members = {
+            role: x
+            for role in roles
+            for path, x in among.items()
+            if re.fullmatch(_ROLES[role], path)
+        }
         if served := part(members, tp):
-            layers += served
+            layers += [x._replace(name=prefix + x.name) for x in served]
             linears = [x for x in linears if x not in members.values()]
-    return layers + [_by_plan(x, tp) for x in linears]
+    routed = any(x.experts for x in linears)
+    for x in linears:
+        if x.experts:
+            layers.append(_experts(x, tp))
+        elif routed and re.fullmatch(_ROUTER, x.name):
+            layers.append(x._replace(name="router"))
+        else:
+            layers.append(x if re.fullmatch(_WHOLE, x.name) else _by_plan(x, tp))
+    return layers
 
 
 def _attention(members: dict[str, Linear], tp: int) -> list[Linear]:
@@ -100,12 +124,26 @@ def _mlp(members: dict[str, Linear], tp: int) -> list[Linear]:
     width = up.n + (gate.n if gate else 0)
     if width not in (down.k, 2 * down.k):
         return []
-    if down.k % tp:
-        raise ArgumentError(f"--tp {tp} cannot split an intermediate size of {down.k} evenly.")
-    layers = [down._replace(name="down", k=down.k // tp), up._replace(name="up", n=down.k // tp)]
+    inner = _inner_share(down.k, tp)
+    layers = [down._replace(name="down", k=inner), up._replace(name="up", n=inner)]
     if width > down.k:
         layers.append(up._replace(name="gate_up", n=width // tp))
     return [*layers[:-1], layers[-1]._replace(activated=True)]
+
+
+def _experts(x: Linear, tp: int) -> Linear:
+    """Every GPU has a part of each expert."""
+    if x.combine:
+        return x._replace(name="experts_down", k=_inner_share(x.k, tp))
+    if x.name.endswith("gate_up_proj"):
+        return x._replace(name="experts_gate_up", n=2 * _inner_share(x.n // 2, tp), activated=True)
+    return x._replace(name="experts_up", n=_inner_share(x.n, tp), activated=True)
+
+
+def _inner_share(size: int, tp: int) -> int:
+    if size % tp:
+        raise ArgumentError(f"--tp {tp} cannot split an intermediate size of {size} evenly.")
+    return size // tp
 
 
 def _by_plan(x: Linear, tp: int) -> Linear:

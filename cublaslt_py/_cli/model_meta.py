@@ -12,6 +12,7 @@ from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from .._errors import ArgumentError
+from .model_experts import expert_calls, is_router
 from .model_layers import TOWERS, Linear
 
 _REMEDY = "List its layers for --problems."
@@ -72,9 +73,15 @@ def linears_of(model: Any) -> list[Linear]:
             in_text[path] = type(module.config) is type(text)
         if not (in_text[path] or module is head) or isinstance(module, _NOT_LINEAR):
             continue
-        if path.endswith("experts"):
-            raise ArgumentError(f"--model does not cover a mixture of experts ({path}). {_REMEDY}")
-        if isinstance(module, torch.nn.Linear | Conv1D) and module.weight.ndim == 2:
+        if path.endswith("experts") and not path.endswith("shared_experts"):
+            if not (calls := expert_calls(path, module, modules[above])):
+                raise ArgumentError(
+                    f"--model does not cover this kind of mixture of experts ({path}). {_REMEDY}"
+                )
+            found += calls
+            continue
+        is_linear = isinstance(module, torch.nn.Linear | Conv1D) and module.weight.ndim == 2
+        if is_linear or is_router(module, modules[above]):
             layout = "kn" if isinstance(module, Conv1D) else "nk"
             n, k = module.weight.shape[:: -1 if layout == "kn" else 1]
             size = getattr(modules[above], "head_dim", None)
@@ -82,7 +89,8 @@ def linears_of(model: Any) -> list[Linear]:
             pattern = re.sub(r"\.\d+\.", ".*.", path)
             split = next((how for key, how in plan.items() if pattern.endswith(key)), "")
             name = "lm_head" if module is head else path
-            found.append(Linear(name, n, k, module.bias is not None, layout, heads, split))
+            biased = getattr(module, "bias", None) is not None
+            found.append(Linear(name, n, k, biased, layout, heads, split))
             continue
         for name, weight in module.named_parameters(path, recurse=False):
             if weight.squeeze().ndim > 1 and not _NOT_MULTIPLIED.search(name.rpartition(".")[2]):

@@ -9,7 +9,13 @@ from command_helpers import cases
 
 from cublaslt_py import ArgumentError
 from cublaslt_py._cli import model_builder
+from cublaslt_py._cli.cases import Case
 from cublaslt_py._cli.model_families import FAMILIES, WRAPPERS
+from cublaslt_py._cli.selection import problem_of
+from cublaslt_py._model.arguments import Arguments
+from cublaslt_py._model.dtypes import BFLOAT16, INT64
+from cublaslt_py._model.strided import Strided
+from cublaslt_py._operations.experts import ROUTED
 
 LLAMA = {
     "model_type": "llama",
@@ -142,6 +148,90 @@ def test_the_layers_are_the_models_own(built, transformers, torch, tmp_path, kin
     assert {x[0] for x in listed if x[1:4] not in real} <= {"qkv", "gate_up", *derived}
 
 
+@pytest.mark.parametrize(
+    ("kind", "experts", "top_k", "hidden", "inner"),
+    [
+        ("qwen3_moe", 128, 8, 2048, 768),
+        ("qwen2_moe", 60, 4, 2048, 1408),
+        ("mixtral", 8, 2, 4096, 14336),
+        ("deepseek_v3", 256, 8, 7168, 2048),
+        ("gpt_oss", 128, 4, 2880, 2880),
+    ],
+)
+@pytest.mark.parametrize("tp", [1, 4])
+def test_a_mixture_gives_the_keys_of_a_servers_calls(
+    built, file, kind, experts, top_k, hidden, inner, tp
+):
+    path = file({"model_type": kind, "num_hidden_layers": 4})
+    found = {x.name: x for x in cases("--model", path, "--m", 5, "--tp", tp)}
+    inner, biased = inner // tp, kind == "gpt_oss"
+
+    def key(x, n, biased, **options):
+        """Of arrays that have no memory, since the weights would take gigabytes."""
+        shapes = {"a": x, "b": (experts, n, x[-1])} | ({"bias": (experts, n)} if biased else {})
+        arrays = {slot: Strided.dense(slot, BFLOAT16, shape) for slot, shape in shapes.items()}
+        arrays["experts"] = Strided.dense("experts", INT64, (5, top_k))
+        if len(x) == 3:
+            arrays["combine"] = Strided.dense("combine", BFLOAT16, (5, top_k))
+        return str(ROUTED.describe(ROUTED.options(**options), Arguments(0, arrays)))
+
+    assert [str(problem_of(x, 0)) for x in found.values() if x.experts] == [
+        key((5, hidden), 2 * inner, biased, epilogue=None if biased else "swiglu"),
+        key((5, top_k, inner), hidden, biased),
+    ]
+    assert found["router"] == Case(name="router", m=5, n=experts, k=hidden, bias=biased)
+
+
+def test_a_shared_expert_is_split_and_its_weight_is_not(built, file):
+    found = layers(file({"model_type": "qwen2_moe", "num_hidden_layers": 1}), "--tp", 2)
+    assert [x[:3] for x in found if "shared" in x[0]] == [
+        ("shared_down", 2048, 2816),
+        ("shared_up", 2816, 2048),
+        ("shared_gate_up", 5632, 2048),
+        ("mlp.shared_expert_gate", 1, 2048),
+    ]
+
+
+def test_deepseeks_dense_blocks_and_latent_attention_are_split(built, file):
+    found = layers(file({"model_type": "deepseek_v3", "num_hidden_layers": 4}), "--tp", 8)
+    assert {x[:3] for x in found} >= {
+        ("self_attn.q_a_proj", 1536, 7168),
+        ("self_attn.q_b_proj", 16 * 192, 1536),
+        ("self_attn.kv_a_proj_with_mqa", 576, 7168),
+        ("self_attn.kv_b_proj", 16 * 256, 512),
+        ("self_attn.o_proj", 7168, 16 * 128),
+        ("gate_up", 4608, 7168),
+        ("shared_gate_up", 512, 7168),
+    }
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "name", "epilogue"),
+    [
+        ({"hidden_act": "gelu_pytorch_tanh"}, [], "experts_gate_up", "geglu"),
+        ({"hidden_act": "gelu"}, [], "experts_gate_up", None),  # geglu is the tanh form
+        ({}, ["--epilogue", "none"], "experts_gate_up", None),
+        ({"model_type": "nemotron_h"}, ["--epilogue", "relu"], "experts_up", "relu"),
+    ],
+)
+def test_experts_take_their_own_gate_unless_told(built, file, config, options, name, epilogue):
+    found = cases("--model", file({"model_type": "mixtral"} | config), "--m", 1, *options)
+    routed = [(x.name, x.epilogue) for x in found if x.experts]
+    assert routed == [(name, epilogue), ("experts_down", None)]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"num_experts_per_tok": 9}, "takes 9 of 8 experts"),
+        ({"intermediate_size": 14338}, "an intermediate size of 14338"),
+    ],
+)
+def test_a_mixture_that_cannot_run_says_why(built, refusal, file, change, cause):
+    path = file({"model_type": "mixtral", "num_hidden_layers": 1} | change)
+    assert cause in refusal("profile", "--dry-run", "--model", path, "--tp", 4)
+
+
 def test_each_kind_of_block_is_split_by_its_own_heads(built, file):
     found = layers(file({"model_type": "gemma4_unified_text"}), "--tp", 8)
     assert [x[1] for x in found if x[0] == "k/v"] == [256, 512]
@@ -180,9 +270,9 @@ def test_a_config_that_cannot_be_used_says_why(either, refusal, file, config, ca
 @pytest.mark.parametrize(
     ("kind", "options", "cause"),
     [
-        ("ernie4_5_moe", [], "mixture of experts"),
-        ("mixtral", [], "mixture of experts"),
-        ("nemotron_h", [], "mixture of experts"),
+        ("llama4_text", [], "this kind of mixture of experts"),
+        ("jetmoe", [], "mixture of experts"),
+        ("mixtral", ["--top-k", 2], "leave out --top-k"),
         ("t5", [], "encoder-decoder"),
         ("chatglm", [], "own code is never run"),
         ("qwen3_5_text", ["--tp", 2], "how --tp 2 splits linear_attn"),
@@ -228,6 +318,14 @@ def test_the_command_runs_none_of_a_models_code_and_imports_no_torch(transformer
     assert "q 1x4096x4096 float16 bias\n" in output
     assert "o 1x4096x4096 float16\n" in output
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_mixture_comes_back_from_the_builders_process(transformers, file):
+    found = cases("--model", file({"model_type": "mixtral", "num_hidden_layers": 1}), "--m", 3)
+    assert [str(x) for x in found if x.experts] == [
+        "experts_gate_up 3x28672x4096 bfloat16 swiglu experts=8 top_k=2",
+        "experts_down 3x4096x14336 bfloat16 experts=8 top_k=2 combine",
+    ]
 
 
 def test_a_failed_build_gets_one_line(transformers, refusal, file):
