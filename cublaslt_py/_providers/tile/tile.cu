@@ -2,7 +2,7 @@
 // stages through the copy engine, and GROUPS of consumers multiply them with wgmma. The weights are
 // wgmma's operand of 64 rows, which may come from registers, so few tokens waste nothing.
 //
-// Given, besides the formula's names:
+// Given, besides the names of the formula and the routes:
 //   X, Weight            the operands; a narrower Weight is decoded to Half
 //   wgmma(), Product     the instruction for them, and the type in which it sums
 //   BlockScaleA, BlockScaleB, ZeroB   or Absent. Their blocks' sides are 2 to the power of
@@ -16,16 +16,20 @@
 //   STEP, STAGES, CHUNK  the part of K in a stage, their number, and the part decoded at once
 //   SPLIT, SHARE         how many blocks of a cluster split K, or else share their tokens
 //   PERSISTENT           whether a block takes many tiles
+//   UNIT                 an expert's tile is multiplied for the multiple of this that it needs
+//   FOLDED               whether the weights' map has a gate's halves as an axis
 //   BATCHED, WIDTH       whether there are batches; the columns of out that a thread writes at once
 //   BLOCKS, REGISTERS, PRODUCER_REGISTERS, SHARED_BYTES   how a multiprocessor is divided
 #include "epilogue.cuh"
 #include "factors.cuh"
+#include "loaders.cuh"
 #include "outbox.cuh"
 
 // Waiting for scales takes as long as waiting for weights, so warps take turns at them. Where the
 // consumers decode, a warp gets few cycles, and the first does nothing but keep the copies going.
 constexpr int COPIERS = DECODES || !HAS_FACTORS;
 constexpr int CONVERTERS = !HAS_FACTORS ? 0 : STAGES < 4 - COPIERS ? STAGES : 4 - COPIERS;
+constexpr int PRODUCERS = COPIERS + CONVERTERS > GATHERERS ? COPIERS + CONVERTERS : GATHERERS;
 
 // Keeps memory busy while the kernel before this one ends. The L2 is coherent, so this reads
 // nothing early: what that kernel writes later replaces what is fetched here.
@@ -53,17 +57,22 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
   Turn turn;
   uint32 whose = 0;
   while (true) {
+    const Gatherer gatherer(in, job);
     for (uint32 step = job.first_step; step < job.first_step + job.steps; ++step) {
       Barrier& full = shared.full[turn.stage];
       const auto wait_until_empty = [&] { shared.empty[turn.stage].wait(turn.parity ^ 1); };
       if (warp == (COPIERS ? 0 : whose)) {
         wait_until_empty();
         if (is_elected()) {
-          full.expect(sizeof(Stage));
+          full.expect(BOXED_BYTES);
           load_weights(in, job, step, shared.stages[turn.stage], full);
-          load_rows(in, job, step, schedule.rank, shared.stages[turn.stage], full);
+          if (!GATHERS) load_rows(in, job, step, schedule.rank, shared.stages[turn.stage], full);
           full.arrive();
         }
+      }
+      if (warp < GATHERERS) {
+        wait_until_empty();
+        gatherer.load(in, step, shared.stages[turn.stage], full);
       }
       if (HAS_FACTORS && warp == COPIERS + whose) {
         const StepFactors factors(in, job, step);
@@ -92,13 +101,37 @@ __device__ void release(Barrier& empty, bool taken = true) {
   }
 }
 
+template <int HEIGHT>
+struct Height {
+  static constexpr int TOKENS = HEIGHT;
+
+  template <class T, int N>
+  __device__ static auto& first_of(T (&sums)[N]) {
+    return reinterpret_cast<T(&)[HEIGHT / 2]>(sums);
+  }
+};
+
+// work(the least Height, in units from LEAST to MOST, that has so many tokens). An expert's tile
+// is seldom full. With a whole loop for each height, ptxas would run out of registers.
+template <int LEAST = 1, int MOST = TOKENS / UNIT, class Work>
+__device__ __forceinline__ void at_height(uint32 tokens, Work work) {
+  if constexpr (LEAST == MOST) {
+    work(Height<MOST * UNIT>{});
+  } else {
+    constexpr int middle = MOST - LEAST > 3 ? MOST - 3 : (LEAST + MOST) / 2;  // the high are common
+    if (tokens > middle * UNIT) return at_height<middle + 1, MOST>(tokens, work);
+    at_height<LEAST, middle>(tokens, work);
+  }
+}
+
 // Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
 // wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
 // and it is the stage before that is `done` with.
 template <class Done>
 __device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
-                                         int first, uint32 round, Sums<Product, TOGETHER>& products,
-                                         Sums<Sum>& sums, Done done) {
+                                         int first, uint32 round, uint32 tokens,
+                                         Sums<Product, TOGETHER>& products, Sums<Sum>& sums,
+                                         Done done) {
   const Descriptor x(stage.x);
   const int tile = group * TILES + first;
   Chunk<> chunk, next;
@@ -113,28 +146,36 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
     for (int i = 0; i < CHUNK / DEPTH * TOGETHER; ++i) {
       weights[i / TOGETHER][i % TOGETHER] = chunk.operand(i % TOGETHER, i / TOGETHER * DEPTH);
     }
+    at_height(tokens, [&](auto height) {
+      constexpr int HEIGHT = decltype(height)::TOKENS;
+      Product brief[HEIGHT / 2];  // for spans that end in this chunk, and so need not outlive it
+      const auto products_of = [&](int t) -> auto& {
+        return SCALES_SUMS && UNIT < TOKENS && SPAN <= CHUNK ? brief : height.first_of(products[t]);
+      };
 #pragma unroll
-    for (int k = start; k < start + CHUNK; k += DEPTH) {
-      const bool afresh = SCALES_SUMS && k % SPAN == 0;
-      const int byte = k * sizeof(X);
-      if (afresh) scales.read(factors, k / SPAN, tile);  // later, it would queue behind the wgmmas
-      if (k == start || afresh) begin_products();
+      for (int k = start; k < start + CHUNK; k += DEPTH) {
+        const bool afresh = SCALES_SUMS && k % SPAN == 0;
+        const int byte = k * sizeof(X);
+        // Later, it would queue behind the wgmmas.
+        if (afresh) scales.read<HEIGHT>(factors, k / SPAN, tile);
+        if (k == start || afresh) begin_products();
 #pragma unroll
-      for (int t = 0; t < TOGETHER; ++t) {
-        const uint64 tokens = x.at(byte / 128 * sizeof stage.x[0] + byte % 128);
-        wgmma(products[t], weights[(k - start) / DEPTH][t], tokens, !afresh);
+        for (int t = 0; t < TOGETHER; ++t) {
+          const uint64 rows = x.at(byte / 128 * sizeof stage.x[0] + byte % 128);
+          wgmma(products_of(t), weights[(k - start) / DEPTH][t], rows, !afresh);
+        }
+        if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
+          end_products();
+          wait_for_products<0>();
+          if (k + DEPTH == STEP && first == TILES - 1) done();
+          scales.add<HEIGHT>(height.first_of(sums[first]), products_of(0));
+        } else if (k + DEPTH == start + CHUNK) {
+          end_products();
+        }
       }
-      if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
-        end_products();
-        wait_for_products<0>();
-        if (k + DEPTH == STEP && first == TILES - 1) done();
-        scales.add(sums[first], products[0]);
-      } else if (k + DEPTH == start + CHUNK) {
-        end_products();
-        wait_for_products<1>();
-        if (!SCALES_SUMS && start == 0) done();
-      }
-    }
+    });
+    if (!SCALES_SUMS || (start + CHUNK) % SPAN != 0) wait_for_products<1>();
+    if (!SCALES_SUMS && start == 0) done();
   }
 }
 
@@ -172,7 +213,7 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
       do {
 #pragma unroll
         for (int first = 0; first < TILES; first += TOGETHER) {
-          multiply(shared.stages[turn.stage], factors, group, first, round,
+          multiply(shared.stages[turn.stage], factors, group, first, round, job.routed_tokens,
                    first_if_scaling_sums(span_sums, sums), sums, done);
         }
       } while (REPEATS && __any_sync(~0U, ++round < rounds));
@@ -211,18 +252,21 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // which shows that it is uniform
   const Schedule schedule;
-  const Job job = schedule.job(in);
+  Job job = ROUTED ? Job{} : schedule.job(in);
   if (warp == 4 * GROUPS && threadIdx.x % 32 < STAGES) {
-    shared.full[threadIdx.x % 32].start(1 + 32 * HAS_FACTORS);
+    shared.full[threadIdx.x % 32].start(1 + 32 * (HAS_FACTORS + GATHERERS));
     shared.empty[threadIdx.x % 32].start((EVERY_LANE_RELEASES ? 128 : 4) * GROUPS * SHARE);
     publish_barriers();
   }
-  prefetch(in, job, warp);
+  if (!ROUTED) prefetch(in, job, warp);
+  if (ROUTED && threadIdx.x == 0) prefetch_map(in.weights);
   SHARE > 1 ? sync_cluster() : __syncthreads();
   wait_for_predecessor();
+  if (ROUTED) job = schedule.job(in);  // which is in bounds, and is read along with the count
+  if (ROUTED && schedule.item >= Schedule::items(in)) return;
   if (warp >= 4 * GROUPS) {
     give_registers<PRODUCER_REGISTERS>();
-    if (warp % 4 < COPIERS + CONVERTERS) produce(in, schedule, job, shared, warp % 4);
+    if (warp % 4 < PRODUCERS) produce(in, schedule, job, shared, warp % 4);
   } else {
     take_registers<REGISTERS>();
     consume(in, schedule, job, shared, warp / 4);
