@@ -4,7 +4,6 @@ Each array repeats a short random block, so the host knows every element without
 Only the indices of experts are held whole.
 """
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -50,6 +49,7 @@ class RandomInputs:
         }
         self.sample = self._sample()
         self._cancelled = self._cancel()
+        self.expected = self._expected()  # now, or it would take the finalists' time
 
     def bytes_used(self, array: Strided) -> float:
         """What one call reads or writes of an array."""
@@ -90,8 +90,7 @@ class RandomInputs:
             bound, exact = bound + 1, np.clip(exact, -128, 127)
         return bool((abs(got - exact) <= bound).all())
 
-    @functools.cached_property
-    def expected(self) -> NDArray[Any]:
+    def _expected(self) -> NDArray[Any]:
         """The formula at `sample`, in double precision, with every host number 1."""
         batches, rows, _ = self.sample
         if not self.routing:
@@ -165,7 +164,8 @@ class RandomInputs:
         zero: Zero | None = None,
     ) -> NDArray[Any]:
         def spread(grid: Scale) -> NDArray[Any]:
-            return self._at(grid.values, batches, rows // grid.block[0], k // grid.block[1])
+            blocks = rows // grid.block[0], np.arange(grid.values.columns)
+            return self._at(grid.values, batches, *blocks).take(k // grid.block[1], -1)
 
         k = np.arange(self.problem.k)
         values = self._at(operand, batches, rows, k)
