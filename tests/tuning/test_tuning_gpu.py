@@ -6,7 +6,7 @@ from support.backends import on_hopper
 from support.processes import run_python
 
 import cublaslt_py as lt
-from cublaslt_py._cli import main
+from cublaslt_py._cli import main, profiler
 from cublaslt_py._providers.cublaslt.table import CublasTable
 from cublaslt_py._tuning import results, tuner
 
@@ -184,6 +184,56 @@ def test_profile_verifies_and_times_every_kind_of_problem(tmp_path):
     assert [row for row in rows if row["disposition"] != "passed"] == []
     assert (code, len({row["dtype"] for row in rows})) == (0, 5)
     assert all(row["microseconds"] > 0 and row["roofline_share"] is not None for row in rows)
+
+
+@pytest.fixture
+def mixture(torch):
+    """x, the weights of 16 experts, and two choices for each of 40 tokens."""
+    x, weight = (torch.randn(shape, device="cuda") for shape in ((40, 256), (16, 128, 256)))
+    return x.bfloat16(), (weight / 16).bfloat16(), torch.rand(40, 16, device="cuda").topk(2)[1]
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_block_tunes_experts(torch, mixture, tmp_path, grouped):
+    x, weight, indices = mixture
+    exact = torch.einsum("tk,tsnk->tsn", x.double(), weight.double()[indices])
+    function = lt.grouped_linear if grouped else lt.routed_linear
+    if grouped:
+        indices = torch.tensor([0] * 3 + [15] * 6 + [40] * 7, device="cuda")
+        exact = torch.cat(
+            [x[:15].double() @ weight[3].double().T, x[15:].double() @ weight[9].double().T]
+        )
+    with lt.autotune(tmp_path / "tuning.json", seconds=0.5):
+        result = function(x, weight, indices)
+    torch.testing.assert_close(result.double(), exact, rtol=1e-2, atol=1e-2)
+    [entry] = results.read(tmp_path / "tuning.json")
+    assert (entry.m, lt.plan_for(function, x, weight, indices).algo) == (40, entry.algo)
+
+
+def test_the_tune_command_stores_what_a_routed_call_looks_up(mixture, tmp_path):
+    path, sizes = tmp_path / "tuning.json", ["--m=40", "--n=128", "--k=256", "--experts=16"]
+    assert main(["tune", f"--out={path}", *sizes, "--top-k=2", "--seconds=0.3"]) == 0
+    [entry] = results.read(path)
+    assert lt.load_tuning(path) == 1
+    plan = lt.plan_for(lt.routed_linear, *mixture)
+    assert (results.key_of(plan.problem), plan.algo) == (entry.key, entry.algo)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--m=1 --top-k=2 --epilogue=swiglu --weight-dtype=uint4 --scales=block --zero-points=uint8",
+        "--m=70 --top-k=4 --combine --dtype=fp8 --scales=block",
+        "--m=300 --bias",
+    ],
+)
+def test_profile_verifies_and_times_experts(tmp_path, monkeypatch, line):
+    monkeypatch.setattr(profiler, "_rates", lambda case, device: (1e15, 1e12))  # spares 2 products
+    sizes, rows_file = ["--n=256", "--k=512", "--experts=16"], tmp_path / "rows.json"
+    code = main(["profile", *sizes, *line.split(), f"--json={rows_file}"])
+    [row] = json.loads(rows_file.read_text())
+    assert (code, row["disposition"], row["detail"]) == (0, "passed", "")
+    assert row["microseconds"] > 0
 
 
 def test_the_tune_command_makes_a_file_that_calls_use(layer, tmp_path):

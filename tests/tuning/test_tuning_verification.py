@@ -9,6 +9,7 @@ from support.reference import activate
 from support.simulator import Memory, Simulator
 from tuning_samples import problem
 
+from cublaslt_py._operations.experts import ROUTED
 from cublaslt_py._operations.matmul import MATMUL
 from cublaslt_py._tuning.inputs import RandomInputs
 
@@ -40,7 +41,9 @@ def simulate(inputs, run=None):
         before, size = (-(-count * array.dtype.bits // 8) for count in array.reach)
         block = np.uint8([0xFF]) if array.slot == "out" else inputs.block_bytes(array)
         slots[array.slot] = np.resize(block, size), before
-    recipe, _ = planned(MATMUL, run or inputs.problem, CARDS["hopper"])
+    recipe, _ = planned(
+        ROUTED if inputs.routing else MATMUL, run or inputs.problem, CARDS["hopper"]
+    )
     memory = Memory(slots, recipe.scratch_bytes)
     with np.errstate(over="ignore"):
         Simulator(memory, CARDS["hopper"], {"zero_b": 1}).run(recipe.steps)
@@ -56,6 +59,12 @@ def test_a_right_result_passes_and_an_unwritten_last_row_does_not(kind):
     assert inputs.sample[1][-1] == 39
     sampled[-1, -1] = np.full(sampled.itemsize, 0xFF, np.uint8).view(sampled.dtype)
     assert not inputs.matches(sampled)
+
+
+@pytest.mark.parametrize("kind", [x for x in KINDS if "batch" not in x], ids=str)
+def test_the_rounding_of_experts_parts_is_allowed_for(kind):
+    inputs = RandomInputs(problem(m=9, n=96, k=512, experts=10, top_k=8, combine=True, **kind))
+    assert inputs.matches(simulate(inputs))
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
