@@ -8,7 +8,7 @@ from torch_support import assert_near, assert_same, normal, on_each_device, refe
 import cublaslt_py as lt
 import cublaslt_py.torch as ltt
 
-pytestmark = [on_each_device, pytest.mark.filterwarnings("ignore::cublaslt_py.NoGpuWarning")]
+pytestmark = [on_each_device, pytest.mark.usefixtures("fresh_compiler")]
 
 N, K = 16, 512
 FP4 = [sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -51,11 +51,6 @@ LAYERS = {
     "fp4": ("fp4", None, 32),
 }
 each_layer = pytest.mark.parametrize("arguments", LAYERS.values(), ids=LAYERS)
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 def compiled(layer, x):

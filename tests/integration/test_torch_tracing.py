@@ -6,12 +6,7 @@ from torch_support import assert_near, assert_same, normal, on_each_device, refe
 import cublaslt_py as lt
 import cublaslt_py.torch as ltt
 
-pytestmark = pytest.mark.filterwarnings("ignore::cublaslt_py.NoGpuWarning")
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def compile_once(function):
@@ -148,14 +143,9 @@ def test_a_trace_records_the_call_and_not_its_result(device, trace):
 
 
 @on_each_device
+@pytest.mark.usefixtures("quick_inductor")
 @torch.no_grad()
-def test_inductor_with_cuda_graphs(device, monkeypatch):
-    from torch._inductor import config
-
-    # Probing the CPU's vector units and starting compile workers would take most of the time.
-    monkeypatch.setattr(config.cpp, "vec_isa_ok", False)
-    monkeypatch.setattr(config, "cpp_cache_precompile_headers", False)
-    monkeypatch.setattr(config, "compile_threads", 1)
+def test_inductor_with_cuda_graphs(device):
     model = small_model(device, "int8")
     weight, weight_scale = ltt.quantize(normal(16, 32, device=device), "fp8", block=(1, None))
 
