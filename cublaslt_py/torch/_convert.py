@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import cublaslt_py as lt
 
 from ._layers import HALF_TYPES, Linear, QuantizedLinear
-from ._ops import torch_dtype
+from ._operator import torch_dtype
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -9,7 +9,8 @@ from torch import Tensor, is_grad_enabled, nn
 from cublaslt_py import linear as _direct_linear
 
 from . import _epilogues
-from ._functional import is_intercepted, linear
+from ._functional import linear
+from ._recording import is_intercepted
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 

@@ -1,59 +1,34 @@
 """The custom operators, through which autograd and torch.compile see the library."""
 
-from typing import Any, cast
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 import cublaslt_py as lt
 
-from .._model.dtypes import parse
-from .._model.problem import GATES
 from .._model.scales import WHOLE
-from .._model.strided import resized
-from .._operations.checks import SCALES, default_out_dtype
+from .._model.strided import Shape
+from .._operations.checks import SCALES
 from .._operations.quantize import new_scale_layout
+from ._operator import Operator
 
+TO_TRAIN_EXPERTS = "train with cublaslt_py.torch.linear on each expert's rows"
 _REMEDY = "Detach the inputs, or call under torch.no_grad()."
-_TERMS = ("bias", "addend", *SCALES, "zero_b")
 
-
-def torch_dtype(dtype: Any, argument: str) -> torch.dtype:
-    """The torch dtype for any of the library's ways to name one."""
-    if isinstance(dtype, torch.dtype):
-        return dtype
-    name = parse(dtype, argument).name
-    named: torch.dtype = getattr(torch, f"{name}_x2" if name == "float4_e2m1fn" else name)
-    return named
-
-
-def weight_rows(weight: Tensor, b_dtype: str | None) -> int:
-    """N. Where an element holds several values, they may be packed along either axis."""
-    if b_dtype is None and weight.itemsize > 1:
-        return weight.shape[0]
-    bits = 8 * weight.itemsize, parse(b_dtype or weight.dtype, "b_dtype").bits
-    return resized(tuple(weight.shape), weight.stride(), *bits, "weight")[0][0]
-
-
-def _linear(
-    x: Tensor, weight: Tensor, *terms: Any, divisor: Any = None, zero: Any = None, **options: Any
-) -> Any:
-    options |= zip(_TERMS, terms, strict=False)
-    for name, number in (("scale_out", divisor), ("zero_b", zero)):
-        if number is not None and options[name] is None:
-            options[name] = number
-    return lt.linear(x, weight, **options)
-
-
-def _linear_result(x: Tensor, weight: Tensor, *terms: Tensor | None, **options: Any) -> Tensor:
-    rows = weight_rows(weight, options.get("b_dtype"))
-    columns = rows // 2 if options.get("epilogue") in GATES else rows
-    dtype = options.get("out_dtype")
-    if dtype is None:
-        given = [*terms, *map(options.get, ("alpha", "beta", "divisor", "epilogue"))]
-        plain = all(value is None for value in given)
-        dtype = getattr(torch, default_out_dtype(parse(x.dtype, "x"), plain).name)
-    return x.new_empty((*x.shape[:-1], columns), dtype=dtype)
+# Exported graphs hold these schemas, so their order is fixed.
+_OPERANDS = ("Tensor x", "Tensor weight")
+_SCALES = tuple(f"Tensor? {name}" for name in SCALES)
+_LINEAR = (*_OPERANDS, "Tensor? bias", "Tensor? addend", *_SCALES)
+_OPTIONS = (
+    "float? divisor=None",
+    "str? epilogue=None",
+    "ScalarType? out_dtype=None",
+    "str precision='default'",
+    "bool batch_invariant=False",
+)
+_LINEAR_OPTIONS = ("Scalar? alpha=None", "Scalar? beta=None", *_OPTIONS)
+_PACKING = ("float? zero=None", "str? b_dtype=None")
 
 
 def _save(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Tensor) -> None:
@@ -132,26 +107,19 @@ def _summed(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return (grad if dtype.is_complex else grad.real).sum_to_size(shape).to(dtype)
 
 
-def _define(name: str, more_tensors: str = "", more_options: str = "") -> Any:
-    # An operator's argument has one type, so host numbers arrive apart: factors folded into
-    # `alpha`, scale_out as `divisor` and zero_b as `zero`.
-    schema = (
-        "(Tensor x, Tensor weight, Tensor? bias, Tensor? addend, Tensor? scale_a, Tensor? scale_b, "
-        f"Tensor? dq_scale, Tensor? scale_out{more_tensors}, *, Scalar? alpha=None, "
-        "Scalar? beta=None, float? divisor=None, str? epilogue=None, ScalarType? out_dtype=None, "
-        f"str precision='default', bool batch_invariant=False{more_options}) -> Tensor"
-    )
-    operator = torch.library.custom_op(name, _linear, mutates_args=(), schema=schema)
-    operator.register_fake(_linear_result)
-    operator.register_autograd(_gradients, setup_context=_save)
+def _rows_of_x(given: dict[str, Any]) -> Shape:
+    return tuple(given["x"].shape[:-1])
+
+
+def _linear(name: str, tensors: tuple[str, ...], options: tuple[str, ...]) -> Operator:
+    operator = Operator(name, lt.linear, tensors, options, _rows_of_x)
+    operator.returning.register_autograd(_gradients, setup_context=_save)
     return operator
 
 
-linear = _define("cublaslt_py::linear")
+linear = _linear("linear", _LINEAR, _LINEAR_OPTIONS)
 # A second operator, since a tensor cannot be a keyword, nor be added before a released keyword.
-packed_linear = _define(
-    "cublaslt_py::packed_linear", ", Tensor? zero_b", ", float? zero=None, str? b_dtype=None"
-)
+packed_linear = _linear("packed_linear", (*_LINEAR, "Tensor? zero_b"), _LINEAR_OPTIONS + _PACKING)
 
 
 def product(
@@ -159,12 +127,36 @@ def product(
     zero_b: Tensor | None = None,
     zero: float | None = None,
     b_dtype: str | None = None,
-    **options: Any,
+    **arguments: Any,
 ) -> Tensor:
     """Calls whichever of the two operators these arguments need."""
     if zero_b is None and zero is None and b_dtype is None:
-        return cast(Tensor, linear(*tensors, **options))
-    return cast(Tensor, packed_linear(*tensors, zero_b, zero=zero, b_dtype=b_dtype, **options))
+        return linear(*tensors, **arguments)
+    return packed_linear(*tensors, zero_b=zero_b, zero=zero, b_dtype=b_dtype, **arguments)
+
+
+def _rows_of_experts(given: dict[str, Any]) -> Shape:
+    if "experts" in given and given["combine"] is None:
+        return tuple(given["experts"].shape)
+    return tuple(given["x"].shape[:1])
+
+
+def _experts(name: str, indices: str, *more: str) -> Operator:
+    def refuse(ctx: Any, grad: Tensor) -> NoReturn:
+        """Only a graph that was traced without gradients, and then run with them, comes here."""
+        raise lt.NotSupportedError(
+            f"{name} has no gradient. Detach its result, or {TO_TRAIN_EXPERTS}."
+        )
+
+    tensors = *_OPERANDS, indices, "Tensor? bias", *more, *_SCALES, "Tensor? zero_b"
+    options = "Scalar? alpha=None", *_OPTIONS, *_PACKING
+    operator = Operator(name, getattr(lt, name), tensors, options, _rows_of_experts)
+    operator.returning.register_autograd(refuse)
+    return operator
+
+
+grouped_linear = _experts("grouped_linear", "Tensor offsets")
+routed_linear = _experts("routed_linear", "Tensor experts", "Tensor? combine")
 
 
 @torch.library.custom_op(

@@ -118,7 +118,8 @@ def test_refusals_name_the_cause(device):
     x, weight, _ = operands(device, torch.bfloat16, grad=True)
     one = torch.ones((), device=device)
     for error, message, options in [
-        (lt.NotSupportedError, "out= cannot", {"out": x.new_empty(2, 5, 16)}),
+        (lt.NotSupportedError, "out= has no gradient, but x", {"out": x.new_empty(2, 5, 16)}),
+        (lt.NotSupportedError, "stream= cannot", {"stream": 0}),
         (lt.NotSupportedError, "weight requires grad", {"scale_b": one}),
         (lt.NotSupportedError, "x requires grad", {"scale_a": one}),
         (lt.NotSupportedError, "dq_scale requires", {"dq_scale": one.clone().requires_grad_()}),

@@ -1,0 +1,81 @@
+"""Making a product of the library into torch operators, with and without `out`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .._model.dtypes import parse
+from .._model.problem import GATES
+from .._model.strided import Shape, resized
+from .._operations.checks import SCALES, default_out_dtype
+from . import _out
+
+_TERMS = ("bias", "addend", "combine", *SCALES, "alpha", "beta", "divisor", "epilogue")
+
+
+def torch_dtype(dtype: Any, argument: str) -> torch.dtype:
+    """The torch dtype for any of the library's ways to name one."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    name = parse(dtype, argument).name
+    named: torch.dtype = getattr(torch, f"{name}_x2" if name == "float4_e2m1fn" else name)
+    return named
+
+
+def weight_rows(weight: Tensor, b_dtype: str | None) -> int:
+    """N. Where an element holds several values, they may be packed along either axis."""
+    if b_dtype is None and weight.itemsize > 1:
+        return weight.shape[-2]
+    bits = 8 * weight.itemsize, parse(b_dtype or weight.dtype, "b_dtype").bits
+    return resized(tuple(weight.shape), weight.stride(), *bits, "weight")[0][-2]
+
+
+class Operator:
+    """`cublaslt_py::name`, which returns its result, and `name_out`, which fills a first argument.
+
+    `tensors` and `options` are the schema's two parts. `rows` gives the result's shape but for its
+    last axis, from the arguments by name.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        tensors: Sequence[str],
+        options: Sequence[str],
+        rows: Callable[[dict[str, Any]], Shape],
+    ) -> None:
+        self._function, self._rows = function, rows
+        self._names = [declaration.split()[1] for declaration in tensors]
+        arguments = ", ".join([*tensors, "*", *options])
+        self.returning = torch.library.custom_op(
+            f"cublaslt_py::{name}", self._run, mutates_args=(), schema=f"({arguments}) -> Tensor"
+        )
+        self.returning.register_fake(self._result)
+        self._filling = _out.define(name, arguments, self._run, self.returning)
+
+    def __call__(self, *tensors: Any, out: Tensor | None = None, **arguments: Any) -> Tensor:
+        if out is None:
+            return cast(Tensor, self.returning(*tensors, **arguments))
+        self._filling(out, *tensors, **arguments)
+        return out
+
+    def _run(self, *tensors: Any, divisor: Any = None, zero: Any = None, **options: Any) -> Any:
+        options |= zip(self._names, tensors, strict=True)
+        for name, number in (("scale_out", divisor), ("zero_b", zero)):
+            if number is not None and options[name] is None:
+                options[name] = number
+        return self._function(**options)
+
+    def _result(self, *tensors: Any, **given: Any) -> Tensor:
+        given |= zip(self._names, tensors, strict=True)
+        x: Tensor = given["x"]
+        n = weight_rows(given["weight"], given.get("b_dtype"))
+        columns = n // 2 if given.get("epilogue") in GATES else n
+        dtype = given.get("out_dtype")
+        if dtype is None:
+            plain = all(given.get(name) is None for name in _TERMS)
+            dtype = getattr(torch, default_out_dtype(parse(x.dtype, "x"), plain).name)
+        return x.new_empty((*self._rows(given), columns), dtype=dtype)
