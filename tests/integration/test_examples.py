@@ -92,12 +92,20 @@ def test_minilm_keeps_its_embeddings(run):
     assert f"on {device}" in output
 
 
-def test_two_ranks_match_one():
+def test_moe_layer_matches_a_plain_loop(run):
+    device = torch_device()
+    output = run("moe_layer.py")
+    assert 0 < figures(output)["layer"] < 0.01
+    assert f"on {device}" in output
+
+
+@pytest.mark.parametrize("example", ["tensor_parallel.py", "expert_parallel.py"])
+def test_two_ranks_match_one(example):
     device = torch_device()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     done = subprocess.run(
-        [*launcher, *address, EXAMPLES / "tensor_parallel.py"],
+        [*launcher, *address, EXAMPLES / example],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
