@@ -207,10 +207,13 @@ def test_a_gradient_is_refused_by_name(name, culprit):
 def test_tracers_refuse_a_gradient():
     layer = Layer()
     inputs = layer.inputs(7)
-    for trace in (compiled, exported):
-        # With fullgraph=True, torch wraps the error in its own.
-        with pytest.raises(Exception, match="has no gradient, but weight requires grad"):
-            trace(layer, inputs)(*inputs)
+    cause = "has no gradient, but weight requires grad"
+    with pytest.raises(lt.NotSupportedError, match=cause):
+        exported(layer, inputs)
+    # With fullgraph=True, torch raises its own error, and older releases name only our class.
+    shown = cause if torch.__version__ >= "2.10" else "NotSupportedError"
+    with pytest.raises(Exception, match=shown):
+        compiled(layer, inputs)(*inputs)
     with torch.no_grad():
         program = exported(layer, inputs)
     with pytest.raises(lt.NotSupportedError, match="routed_linear has no gradient"):
@@ -237,7 +240,7 @@ def test_a_compiled_call_raises_what_the_library_does(name, wrong):
         getattr(lt, name)(**given)
     with pytest.raises(lt.ArgumentError) as traced:
         torch.compile(lambda: getattr(ltt, name)(**given), backend="aot_eager")()
-    assert str(traced.value) == str(direct.value)
+    assert str(traced.value).startswith(str(direct.value))  # older torch adds the graph's node
 
 
 def test_refusals_of_a_recorded_call_name_the_cause():
