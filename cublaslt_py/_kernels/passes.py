@@ -48,10 +48,17 @@ def _start(kernel: str, array: Strided) -> Launch:
     return launch
 
 
-def _cover(launch: Launch, batch: Shape, rows: int, columns: int, widest: int = _THREADS) -> None:
+def _cover(
+    launch: Launch,
+    batch: Shape,
+    rows: int,
+    columns: int,
+    widest: int = _THREADS,
+    threads: int = _THREADS,
+) -> None:
     """A thread for each of rows x columns."""
     across = min(_power_of_two(columns), widest)
-    down = _THREADS // across
+    down = threads // across
     launch.block = (across, down, 1)
     deep, tall = min(math.prod(batch), _MAX_GRID), min(ceil_div(rows, down), _MAX_GRID)
     launch.grid = (ceil_div(columns, across), tall, deep)
@@ -135,7 +142,9 @@ def _combine(step: Combine) -> Launch:
     launch.add_matrix("out", out, runs)
     launch.compute_for(parts.dtype, out.dtype)
     launch.parameters["WIDTH"] = width
-    _cover(launch, (), out.rows, ceil_div(out.columns, width))
+    # A few tokens finish sooner on many multiprocessors.
+    threads = _THREADS if parts.size > _SMALL_ARRAY else 64
+    _cover(launch, (), out.rows, ceil_div(out.columns, width), threads, threads)
     return launch
 
 

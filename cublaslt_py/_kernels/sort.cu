@@ -46,17 +46,16 @@ __device__ void scan(uint32* values, uint32 count, Operation operation) {
 // visit(row, its expert), for those from `first` to `end` that have one.
 template <class Visit>
 __device__ void for_routed_rows(const Routes& routes, uint32 first, uint32 end, Visit visit) {
-  constexpr int AT_ONCE = THREADS < 1024 ? 4 : 16;  // so that the waits for memory overlap
+  constexpr int AT_ONCE = THREADS < 1024 ? 4 : 8;  // so that the waits for memory overlap
   for (uint32 start = first + threadIdx.x; start < end; start += AT_ONCE * THREADS) {
     uint32 experts[AT_ONCE];
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      const uint32 row = start + i * THREADS;
-      experts[i] = row < end ? routes.expert_of(row) : routes.experts;
-    }
+    for (int i = 0; i < AT_ONCE; ++i)
+      experts[i] = routes.expert_of(min(start + i * THREADS, end - 1));
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      if (experts[i] < routes.experts) visit(start + i * THREADS, experts[i]);
+      const uint32 row = start + i * THREADS;
+      if (row < end && experts[i] < uint32(routes.experts)) visit(row, experts[i]);
     }
   }
 }

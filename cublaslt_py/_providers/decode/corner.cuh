@@ -38,10 +38,10 @@ struct Corner {
   uint32 expert = 0, token = 0, tokens = 0, column = 0;
   uint32 members = 0;  // of a warp's lanes, those whose unsorted row is the block's
 
-  __device__ explicit Corner(const Arguments& in) {
+  __device__ explicit Corner(const Arguments& in, bool early = false) {
     const uint32 across = (uint32(in.formula.width) + COLUMNS - 1) / COLUMNS;
     if constexpr (present<Ids>) {
-      find_unsorted<Ids>(in, blockIdx.x / across);
+      find_unsorted<Ids>(in, blockIdx.x / across, early);
       column = blockIdx.x % across * COLUMNS;
     } else if constexpr (ROUTED) {
       const Band band = in.routes.band_of(blockIdx.x / across);
@@ -91,9 +91,11 @@ struct Corner {
  private:
   // Each lane takes a row. Those of one expert make tiles, and so do those that have none.
   template <class Id>
-  __device__ void find_unsorted(const Arguments& in, uint32 tile) {
+  __device__ void find_unsorted(const Arguments& in, uint32 tile, bool early) {
     const uint32 lane = threadIdx.x % 32, below = (1U << lane) - 1;
-    const uint32 own = lane < in.m ? in.routes.expert_of<Id>(lane) : ~0U;
+    uint32 own = ~0U;
+    if (lane < in.m)
+      own = early ? in.routes.expert_of<true, Id>(lane) : in.routes.expert_of<false, Id>(lane);
     const uint32 rank = __popc(__match_any_sync(~0U, own) & below);
     const bool leads = lane < in.m && rank % TOKENS == 0;
     const uint32 earlier = __popc(__ballot_sync(~0U, leads) & below);

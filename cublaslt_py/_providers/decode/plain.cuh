@@ -87,7 +87,8 @@ __device__ __forceinline__ void add_products(Sums& sums, const Arguments& in, co
     for (int t = 0; t < 2 * TOKEN_TILES; ++t) {
       Reals token(in.x, {}, lane.x_rows[t], k, in.k);
       token.scale<A_ROW_SHIFT, A_COLUMN_SHIFT>(in.block_scale_a);
-      memcpy(x[t], token.values, sizeof x[t]);
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) x[t][i] = token.values[i];  // NVRTC 13.0 gets a memcpy wrong
     }
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {

@@ -32,7 +32,7 @@ def _can_run(problem: Problem, card: Card) -> bool:
         and out.bits <= 32
         and out is not INT32
         and max(problem.m, problem.n, problem.k, problem.out.size // 512) < _MOST_VALUES
-        and problem.k > 0
+        and (not isinstance(problem, ExpertProblem) or _can_gather(problem))
         and _is_readable(b)
         and all(grid.block[1] * a.dtype.bits >= 256 for grid in grids)  # one wgmma's K
         and (not problem.batch_invariant or _keeps_rows_invariant(problem))
@@ -52,7 +52,7 @@ def _keeps_rows_invariant(problem: Problem) -> bool:
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
     a, reason = problem.a, "the whole formula, on weights as they are stored"
     if isinstance(problem, ExpertProblem):
-        return add_routed(Tile, reason, problem, recipe, _can_be_gathered)
+        return add_routed(Tile, reason, problem, recipe, _is_readable)
     if not _is_readable(a):
         why = f"the copy engine needs {a.slot}'s rows dense and aligned to 16 bytes"
         a = recipe.packed(why, a, a.dtype, a.shape[-2:])
@@ -68,8 +68,8 @@ def _is_readable(matrix: Strided) -> bool:
     return flat.strides[-1] == 1 and (flat.strides[-2] > 0 or flat.rows == 1)
 
 
-def _can_be_gathered(rows: Strided) -> bool:
-    return _is_readable(rows) and rows.strides[0] * rows.dtype.itemsize < 1 << 32
+def _can_gather(problem: ExpertProblem) -> bool:
+    return problem.k > 0 and problem.k * problem.a.dtype.itemsize % VECTOR_BYTES == 0
 
 
 _NEEDS = (

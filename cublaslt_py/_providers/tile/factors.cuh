@@ -78,7 +78,14 @@ struct StepFactors {
   RowZeros zeros[PAIRS + 1][2];
   TokenScales tokens[OWN_TOKENS + 1];
 
-  __device__ StepFactors(const Arguments& in, const Job& job, uint32 step) {
+  uint32 gathered_rows[OWN_TOKENS + 1];
+
+  __device__ StepFactors(const Arguments& in, const Job& job) {
+#pragma unroll
+    for (int i = 0; GATHERS && i < OWN_TOKENS; ++i) gathered_rows[i] = job.x_row(in, 32 * i + lane);
+  }
+
+  __device__ void read(const Arguments& in, const Job& job, uint32 step) {
     const Batch batch = job.indices(in);
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; ++i) {
@@ -89,7 +96,8 @@ struct StepFactors {
     }
 #pragma unroll
     for (int i = 0; i < OWN_TOKENS; ++i) {
-      tokens[i].read(in.block_scale_a, batch, job.x_row(in, 32 * i + lane), step, in.k);
+      const uint32 row = GATHERS ? gathered_rows[i] : job.x_row(in, 32 * i + lane);
+      tokens[i].read(in.block_scale_a, batch, row, step, in.k);
     }
   }
 

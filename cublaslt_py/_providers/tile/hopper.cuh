@@ -111,13 +111,12 @@ __device__ inline void prefetch_box(const TensorMap& map, FoldedBox box) {
                "r"(box.byte), "r"(box.row), "r"(box.batch));
 }
 
-// So many bytes from start + row * pitch, and then zeros to make 16.
-__device__ inline void copy_bytes(uint32 to, const uint8* start, uint32 row, uint32 pitch,
-                                  uint32 count, bool wanted) {
+// 16 bytes if they are `wanted`, which are zeros if they lie `outside` the array.
+__device__ inline void copy_bytes(uint32 to, const uint8* from, bool wanted, bool outside) {
   asm volatile(
-      "{ .reg .pred p; .reg .b64 from; setp.ne.b32 p, %5, 0; mad.wide.u32 from, %2, %3, %1;"
-      " @p cp.async.cg.shared.global [%0], [from], 16, %4; }" ::"r"(to),
-      "l"(start), "r"(row), "r"(pitch), "r"(count), "r"(uint32{wanted})
+      "{ .reg .pred p, q; setp.ne.b32 p, %2, 0; setp.ne.b32 q, %3, 0;"
+      " @p cp.async.cg.shared.global [%0], [%1], 16, q; }" ::"r"(to),
+      "l"(from), "r"(uint32{wanted}), "r"(uint32{outside})
       : "memory");
 }
 

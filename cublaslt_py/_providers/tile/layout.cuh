@@ -32,9 +32,8 @@ static_assert(X_BOXES >= 1 && (ROW_BYTES == 128 || (DECODES && ROW_BYTES < 128))
 static_assert(STEP % SPAN == 0 && SPAN % DEPTH == 0, "no wgmma crosses a block of scales");
 static_assert(SCALES_SUMS || (!present<BlockScaleA> && (DECODES || !present<BlockScaleB>)));
 static_assert(SPLIT == 1 || (SHARE == 1 && !PERSISTENT), "a cluster has one job");
-static_assert(!ROUTED || (PERSISTENT && CLUSTER == 1),
-              "only the device knows how many tiles there are");
-static_assert(ROUTED || UNIT == TOKENS);
+static_assert(!ROUTED || PERSISTENT, "only the device knows how many tiles there are");
+static_assert((ROUTED || UNIT == TOKENS) && (!GATHERS || SHARE == 1));
 
 using TileFormula = FormulaFor<sizeof(X) == 1 && !HAS_FACTORS>;
 

@@ -37,36 +37,47 @@ __device__ void load_weights(const Arguments& in, const Job& job, uint32 step, S
   }
 }
 
+// One that stays in its own pair of registers through a loop. ptxas parts an integer's halves, and
+// joins them in one pair for every copy, so that each waits for the one before to leave its queue.
+// Below 2^52 a double's bits are a subnormal number, which adds as the integer does.
+struct Address {
+  double bits;
+
+  __device__ void operator=(const uint8* to) { bits = __longlong_as_double(int64(to)); }
+  __device__ void advance(int64 bytes) { bits += __longlong_as_double(bytes); }
+  __device__ const uint8* pointer() const { return (const uint8*)__double_as_longlong(bits); }
+};
+
 // Eight threads take 128 bytes of a row, and swizzle them as the copy engine would.
 class Gatherer {
   static constexpr int LINES = GATHERS ? 4 * GATHERERS : TOKENS;  // rows that are copied at once
   static_assert(TOKENS % LINES == 0);
 
   uint32 line = threadIdx.x % 128 / 8, sixteenth = threadIdx.x % 8;
-  uint32 tokens, rows[TOKENS / LINES];
+  int rows_left, bytes_left;
+  Address rows[TOKENS / LINES];
 
  public:
-  __device__ Gatherer(const Arguments& in, const Job& job) : tokens(job.tokens(in)) {
+  __device__ Gatherer(const Arguments& in, const Job& job)
+      : rows_left(job.tokens(in) - line), bytes_left(in.k * sizeof(X) - sixteenth * 16) {
 #pragma unroll
-    for (int i = 0; i < TOKENS / LINES; ++i) rows[i] = job.x_row(in, i * LINES + line);
+    for (int i = 0; i < TOKENS / LINES; ++i) {
+      rows[i] = in.x_start + job.x_row(in, i * LINES + line) * in.x_pitch + sixteenth * 16;
+    }
   }
 
-  // The stage's other rows keep what they had, which reaches only results that are dropped.
-  __device__ void load(const Arguments& in, uint32 step, Stage& stage, Barrier& full) const {
+  // The next step. The stage's other rows keep what they had, for results that are dropped.
+  __device__ void load(Stage& stage, Barrier& full) {
+    const uint32 first = shared_address(stage.x) + line * 128 + (sixteenth ^ line % 8) * 16;
 #pragma unroll
-    for (int box = 0; box < X_BOXES; ++box) {
-      const uint32 length = in.k * sizeof(X);
-      const uint32 byte = (step * X_BOXES + box) * 128 + sixteenth * 16;
-      const uint32 count = min(length - min(byte, length), 16U);
-      const uint8* start = in.x_start + (count ? byte : 0);
-#pragma unroll
-      for (int i = 0; i < TOKENS / LINES; ++i) {
-        const uint32 row = i * LINES + line;
-        const uint32 swizzled = line * 128 + (sixteenth ^ (i * LINES % 8 + line) % 8) * 16;
-        const uint32 to = shared_address(stage.x[box][i * LINES]) + swizzled;
-        copy_bytes(to, start, rows[i], in.x_pitch, count, row < tokens);
-      }
+    for (int j = 0; j < X_BOXES * TOKENS / LINES; ++j) {
+      const int box = j % X_BOXES, i = j / X_BOXES;
+      const uint32 to = (first ^ i * LINES % 8 * 16) + (box * TOKENS + i * LINES) * 128;
+      copy_bytes(to, rows[i].pointer() + box * 128, i * LINES < rows_left, box * 128 >= bytes_left);
     }
     full.arrive_after_copies();
+    bytes_left -= X_BOXES * 128;
+#pragma unroll
+    for (Address& row : rows) row.advance(X_BOXES * 128);
   }
 };

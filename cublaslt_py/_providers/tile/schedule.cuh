@@ -61,11 +61,11 @@ struct Schedule {
 
   __device__ Job job(const Arguments& in) const { return ROUTED ? routed_job(in) : dense_job(in); }
 
- private:
   __device__ Job routed_job(const Arguments& in) const {
     const uint32 across = in.row_tiles, steps = (uint32(in.k) + STEP - 1) / STEP;
     const Piece piece = Routes::piece<TOKENS, UNIT>(in.routes.band_of(item / across), item, across);
-    return {piece.expert, piece.first, piece.across * (ROWS / HALVES), 0, steps, piece.rows};
+    const uint32 row_tile = piece.across * SHARE + rank % SHARE;
+    return {piece.expert, piece.first, row_tile * (ROWS / HALVES), 0, steps, piece.rows};
   }
 
   __device__ Job dense_job(const Arguments& in) const {

@@ -14,7 +14,7 @@ _TOKENS = (8, 16, 32, 48, 64, 80, 88, 96, 112, 128, 160, 176, 192, 224, 256)
 _SHAPES = ((1, 1, 1), (1, 1, 2), (2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1), (4, 1, 1))
 # Split, share, and whether blocks are persistent.
 _CLUSTERS = (*((split, 1, False) for split in (1, 2, 3, 4, 6, 8)), (1, 1, True), (1, 2, True))
-_ROUTED_TOKENS, _ROUTED_CLUSTERS = (8, 16, 32, 48, 64, 96, 128, 144, 160, 192, 256), [(1, 1, True)]
+_ROUTED_TOKENS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 256)
 
 # Of a multiprocessor.
 _SHARED_BYTES, _RESERVED_BYTES, _REGISTERS = 228 << 10, 1024, 65536
@@ -49,7 +49,7 @@ class Settings(NamedTuple):
 
     def producer_registers(self, form: Form) -> int:
         """A warp holds all of a stage's scales while it waits, and the rows that it gathers."""
-        for_rows = 16 * (form.gathers and self.tokens > 32)
+        for_rows = (32 if self.tokens > 144 else 16) * form.gathers
         return (72 if self.rows * self.step >= 4096 * form.span else 40) + for_rows
 
     def registers(self, form: Form) -> int:
@@ -81,6 +81,8 @@ class Settings(NamedTuple):
             and (form.x is not INT8 or self.tokens % 16 == 0 or self.tokens == 8)  # wgmma's sizes
             and self.tokens % (8 * self.share) == 0  # each block's part starts a swizzle pattern
             and self.tokens // 2 + _BUSY_REGISTERS <= self.launch_registers
+            and (self.persistent or not form.routed)
+            and (self.share == 1 or not form.gathers)
             and self.memory(form)[0] >= _LEAST_STAGES
         )
 
@@ -139,8 +141,7 @@ def settings_for(form: Form) -> dict[Algo, Settings]:
     steps = [1024 // form.x.bits]
     if form.decodes:
         steps = [64] * (not form.scales_sums) + [128] + [256] * (form.weights.bits == 4)
-    tokens, clusters = (_ROUTED_TOKENS, _ROUTED_CLUSTERS) if form.routed else (_TOKENS, _CLUSTERS)
-    grid = itertools.product(tokens, _SHAPES, steps, clusters)
+    grid = itertools.product(_ROUTED_TOKENS if form.routed else _TOKENS, _SHAPES, steps, _CLUSTERS)
     settings = (Settings(n, g, t, step, b, *cluster) for n, (g, t, b), step, cluster in grid)
     return {x.algo: x for x in settings if x.fits(form) and _ever_wins(x, form)}
 

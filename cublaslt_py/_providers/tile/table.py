@@ -22,6 +22,7 @@ from .settings import Settings, settings_for
 
 _SOURCE = Path(__file__).with_name("tile.cu")
 _PREFETCH_BYTES = 256  # of each weight row
+_SORTING_BYTES = [128 << 10]  # what a multiprocessor can fetch while the rows are sorted
 
 
 def _estimates(form: Form, sizes: Sizes, splits: bool) -> Array:
@@ -99,7 +100,7 @@ class TileTable:
             "SCALES_SUMS": form.scales_sums,
             "REPEATS": form.repeats,
             "WHOLE_ZERO": form.whole_zero,
-            "BATCHED": bool(step.a.batch),
+            "BATCHED": bool(step.b.batch),
         }
         return algo, launch
 
@@ -127,8 +128,17 @@ class TileTable:
         launch.words |= {"token_tiles": 0, "row_tiles": across, "band": 0, "items": 0}
         launch.words["prefetch_steps"] = _PREFETCH_BYTES * 8 // weights.dtype.bits // settings.step
         if routes := self.step.routes:
-            items = across * most_tiles(self.step.out.rows, routes.experts, settings.tokens)
-            launch.grid = (min(items, self.sizes.multiprocessors), 1, 1)
+            rows, sizes = self.step.out.rows, self.sizes
+            items = across * most_tiles(rows, routes.experts, settings.tokens)
+            launch.grid = (
+                min(items, sizes.multiprocessors // settings.share) * settings.share,
+                1,
+                1,
+            )
+            down = ceil_div(rows, routes.experts * settings.tokens)
+            stage = settings.rows * settings.step * weights.dtype.bits // 8
+            ahead = _SORTING_BYTES[0] // stage * (2 * sizes.batches > routes.experts)
+            launch.words |= {"token_tiles": down, "band": down, "prefetch_steps": ahead}
         else:
             launch.set_rows = partial(_set_rows, settings, self.sizes)
             launch.set_rows(launch, self.sizes.m)

@@ -35,7 +35,7 @@ constexpr int PRODUCERS = COPIERS + CONVERTERS > GATHERERS ? COPIERS + CONVERTER
 // nothing early: what that kernel writes later replaces what is fetched here.
 __device__ void prefetch(const Arguments& in, const Job& job, int warp) {
   if (warp == 0 && is_elected()) {
-    prefetch_map(in.x);
+    prefetch_map(GATHERS ? in.weights : in.x);
     for (uint32 i = 0; i < min(job.steps, uint32(in.prefetch_steps)); ++i) {
 #pragma unroll
       for (int row = 0; row < ROWS; row += BOX_ROWS) {
@@ -57,10 +57,14 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
   Turn turn;
   uint32 whose = 0;
   while (true) {
-    const Gatherer gatherer(in, job);
+    Gatherer gatherer(in, job);
+    const StepFactors unread(in, job);
     for (uint32 step = job.first_step; step < job.first_step + job.steps; ++step) {
       Barrier& full = shared.full[turn.stage];
       const auto wait_until_empty = [&] { shared.empty[turn.stage].wait(turn.parity ^ 1); };
+      const bool converts = HAS_FACTORS && warp == COPIERS + whose;
+      StepFactors factors = unread;
+      if (GATHERS && converts) factors.read(in, job, step);  // while it waits to gather
       if (warp == (COPIERS ? 0 : whose)) {
         wait_until_empty();
         if (is_elected()) {
@@ -72,10 +76,10 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
       }
       if (warp < GATHERERS) {
         wait_until_empty();
-        gatherer.load(in, step, shared.stages[turn.stage], full);
+        gatherer.load(shared.stages[turn.stage], full);
       }
-      if (HAS_FACTORS && warp == COPIERS + whose) {
-        const StepFactors factors(in, job, step);
+      if (converts) {
+        if (!GATHERS) factors.read(in, job, step);
         wait_until_empty();
         factors.store(in, shared.factors[turn.stage]);
         full.arrive();
@@ -252,14 +256,13 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), BLOCKS)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);  // which shows that it is uniform
   const Schedule schedule;
-  Job job = ROUTED ? Job{} : schedule.job(in);
+  Job job = schedule.dense_job(in);  // with routes, a guess that all experts have equally many
   if (warp == 4 * GROUPS && threadIdx.x % 32 < STAGES) {
     shared.full[threadIdx.x % 32].start(1 + 32 * (HAS_FACTORS + GATHERERS));
     shared.empty[threadIdx.x % 32].start((EVERY_LANE_RELEASES ? 128 : 4) * GROUPS * SHARE);
     publish_barriers();
   }
-  if (!ROUTED) prefetch(in, job, warp);
-  if (ROUTED && threadIdx.x == 0) prefetch_map(in.weights);
+  if (!ROUTED || job.batch < in.routes.experts) prefetch(in, job, warp);
   SHARE > 1 ? sync_cluster() : __syncthreads();
   wait_for_predecessor();
   if (ROUTED) job = schedule.job(in);  // which is in bounds, and is read along with the count
