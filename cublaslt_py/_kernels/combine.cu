@@ -16,6 +16,7 @@ struct Arguments {
 // Choices from `first` on. One with no expert has no part, and its weight may be NaN.
 __device__ void add_choices(Value (&sums)[WIDTH], const Arguments& in, const Run& run, int first) {
   const uint32 token = run.row;
+  const uint32 lanes = __activemask();
   bool routed[AT_ONCE];
   Weights weights[AT_ONCE];
   Packed<Parts, WIDTH> parts[AT_ONCE];
@@ -31,6 +32,7 @@ __device__ void add_choices(Value (&sums)[WIDTH], const Arguments& in, const Run
     const Run own{{}, token * CHOICES + first + i, run.column, 0, routed[i] ? run.last : 0};
     parts[i] = in.parts.read<WIDTH>(own);
   }
+  __syncwarp(lanes);  // or ptxas puts loads off until others have arrived
 #pragma unroll
   for (int j = 0; j < AT_ONCE * WIDTH; ++j) {
     const Real weight = routed[j / WIDTH] ? convert<Real>(weights[j / WIDTH]) : 0;
@@ -38,7 +40,7 @@ __device__ void add_choices(Value (&sums)[WIDTH], const Arguments& in, const Run
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256) combine(const Arguments in) {
+extern "C" __global__ void __launch_bounds__(256, 2) combine(const Arguments in) {
   const int64 column = (int64{blockIdx.x} * blockDim.x + threadIdx.x) * WIDTH;
   wait_for_predecessor();
   if (column >= in.shape.columns) return;

@@ -17,8 +17,7 @@ _THREADS = 256
 _HELD_RUNS = 4  # that a thread of quantize keeps in registers
 _SMALL_ARRAY = 1 << 21  # elements; up to here, more threads with less work each finish sooner
 _MAX_GRID = 65535  # in y and z; kernels loop over the rest
-_SORTED_ROWS, _MOST_SORTERS = 2048, 64  # for a block of the sort; each also counts all the others
-_ZEROED_BYTES, _MOST_ZEROERS = 1 << 17, 64
+_MOST_SORTERS, _SORTER_BYTES = 128, 1 << 18  # blocks, and what each should copy or clear
 
 
 def launch_for(step: Step, algo: Algo | None = None) -> Launch:
@@ -113,22 +112,28 @@ def _finish(step: Finish) -> Launch:
 
 
 def _sort(step: Sort, height: int) -> Launch:
-    routes, out = step.routes, step.out
-    threads = _THREADS if step.rows <= 4 * _THREADS else 1024
-    launch = Launch(_FOLDER / "sort.cu", block=(threads, 1, 1), shared_bytes=12 * (MAX_EXPERTS + 2))
+    routes, out, x, copy = step.routes, step.out, step.x, step.copy
+    threads = _THREADS if step.rows <= 4 * _THREADS and not copy else 1024
+    written = sum(array.size * array.dtype.itemsize for array in (out, copy) if array)
+    blocks = min(max(ceil_div(written, _SORTER_BYTES), ceil_div(step.rows, 1024)), _MOST_SORTERS)
+    launch = Launch(_FOLDER / "sort.cu", grid=(blocks, 1, 1), block=(threads, 1, 1))
     assert routes.ids
     # As one column where they can be, which spares a division for each.
     ids = (routes.ids.merged(0) or routes.ids) if routes.order else routes.ids.transposed()
-    launch.add_routes(replace(routes, ids=ids, sharing=1))
-    sorters = min(ceil_div(step.rows, _SORTED_ROWS), _MOST_SORTERS) if routes.order else 1
-    launch.words |= {"rows": step.rows, "height": height, "band_tiles": BAND_ROWS // height}
-    launch.words["sorters"] = sorters
+    launch.add_routes(replace(routes, ids=ids, sharing=routes.sharing if copy else 1))
+    launch.words |= {"rows": step.rows, "share": ceil_div(step.rows, blocks)}
+    launch.words |= {"height": height, "band_tiles": BAND_ROWS // height}
     width = VECTOR_BYTES // out.dtype.itemsize if out else 1
     launch.add_matrix("out", out, partial(runs_of, width=width))
     launch.words["width"] = out.columns if out else 0
-    launch.parameters |= {"WIDTH": width, "THREADS": threads, "MAX_EXPERTS": MAX_EXPERTS}
-    zeroers = ceil_div(out.size * out.dtype.itemsize, _ZEROED_BYTES) if out else 0
-    launch.grid = (sorters + min(zeroers, _MOST_ZEROERS), 1, 1)
+    launch.add_pointer("x", x)
+    launch.add_pointer("copy", copy)
+    sizes = (
+        (n * x.dtype.itemsize // VECTOR_BYTES for n in (x.strides[0], x.columns)) if x else (0, 0)
+    )
+    launch.words |= zip(("x_pitch", "length"), sizes, strict=True)
+    launch.parameters |= {"WIDTH": width, "COPIES": bool(copy)}
+    launch.parameters |= {"THREADS": threads, "MAX_EXPERTS": MAX_EXPERTS}
     return launch
 
 

@@ -1,154 +1,162 @@
 // Lists the rows of each expert and deals them into tiles, and writes zeros where a row has none.
 // Given: the names of routes.cuh, where without an Order the Ids are the ends of groups; Out, or
-// Absent, of which a thread writes WIDTH columns at once; THREADS and MAX_EXPERTS.
+// Absent, of which a thread writes WIDTH columns at once; whether it COPIES x's rows into the
+// order; THREADS and MAX_EXPERTS.
 //
-// Each sorting block counts all the rows and places only its own, so none waits for another. The
-// order within an expert varies from run to run, which no row's result depends on.
+// Each block counts all the rows and places only its share, so none waits for another. The order
+// within an expert varies from run to run, which no row's result depends on.
 #include "routes.cuh"
 
 constexpr bool GROUPED = !present<Order>;
+constexpr int WARPS = THREADS / 32;
 
 struct Arguments {
   Routes routes;
-  int64 rows, height, band_tiles;
-  int64 sorters;  // the blocks after these write the zeros
+  int64 rows, share, height, band_tiles;
   Matrix<Out, OutRuns> out;
   int64 width;
+  const uint4* x;  // these count sixteen bytes
+  uint4* copy;
+  int64 x_pitch, length;
 };
 
-// Entry e + 1 is expert e's, so that entry e is where it starts.
-struct Shared {
-  uint32 row_ends[MAX_EXPERTS + 2], tile_ends[MAX_EXPERTS + 2], places[MAX_EXPERTS + 2];
-};
+// Each expert's rows before this block's share, which become where its next one goes; and the rest.
+__shared__ uint32 places[GROUPED ? 1 : MAX_EXPERTS], later[GROUPED ? 1 : MAX_EXPERTS];
 
-__device__ uint32 group_end(const Arguments& in, uint32 expert) {
-  const auto& ends = in.routes.ids;
-  return max(min(int64{ends.data[expert * ends.row_stride]}, in.rows), 0LL);
-}
-
-// values[i] = operation(values[0], ..., values[i]). Each lane of the first warp takes a stretch.
-template <class Operation>
-__device__ void scan(uint32* values, uint32 count, Operation operation) {
-  if (threadIdx.x >= 32) return;
-  const uint32 length = (count + 31) / 32 | 1;  // odd, so that the lanes meet different banks
-  const uint32 first = threadIdx.x * length, end = min(first + length, count);
-  uint32 total = 0;
-  for (uint32 i = first; i < end; ++i) total = operation(total, values[i]);
+// Of the values of the threads before this one, and of those in earlier calls, which `all` holds.
+template <class T, class Operation>
+__device__ T total_before(T value, T& all, Operation operation) {
+  __shared__ T by_warp[WARPS];
+  const uint32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const auto scanned = [&](T total, uint32 lanes) {
 #pragma unroll
-  for (uint32 distance = 1; distance < 32; distance *= 2) {
-    const uint32 before = __shfl_up_sync(~0U, total, distance);
-    if (threadIdx.x >= distance) total = operation(before, total);
-  }
-  total = __shfl_up_sync(~0U, total, 1) * (threadIdx.x > 0);
-  for (uint32 i = first; i < end; ++i) values[i] = total = operation(total, values[i]);
+    for (uint32 distance = 1; distance < lanes; distance *= 2) {
+      const T before = __shfl_up_sync(~0U, total, distance);
+      if (lane >= distance) total = operation(before, total);
+    }
+    return total;
+  };
+  const T own = scanned(value, 32), neighbour = __shfl_up_sync(~0U, own, 1);
+  if (lane == 31) by_warp[warp] = own;
+  __syncthreads();
+  const T warps = scanned(by_warp[lane % WARPS], WARPS),
+          earlier = __shfl_sync(~0U, warps, warp - 1);
+  const T total = operation(all, operation(warp ? earlier : 0, lane ? neighbour : 0));
+  all = operation(all, __shfl_sync(~0U, warps, WARPS - 1));
+  return total;
 }
 
-// visit(row, its expert), for those from `first` to `end` that have one.
-template <class Visit>
-__device__ void for_routed_rows(const Routes& routes, uint32 first, uint32 end, Visit visit) {
+__device__ void count_rows(const Arguments& in, uint32 first) {
   constexpr int AT_ONCE = THREADS < 1024 ? 4 : 8;  // so that the waits for memory overlap
-  for (uint32 start = first + threadIdx.x; start < end; start += AT_ONCE * THREADS) {
+  const uint32 rows = in.rows;
+#pragma unroll 1
+  for (uint32 start = threadIdx.x; start < rows; start += AT_ONCE * THREADS) {
     uint32 experts[AT_ONCE];
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i)
-      experts[i] = routes.expert_of(min(start + i * THREADS, end - 1));
+    for (int i = 0; i < AT_ONCE; ++i) {
+      experts[i] = in.routes.expert_of(min(start + i * THREADS, rows - 1));
+    }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       const uint32 row = start + i * THREADS;
-      if (row < end && experts[i] < uint32(routes.experts)) visit(row, experts[i]);
+      if (row >= rows || experts[i] == uint32(in.routes.experts)) continue;
+      atomicAdd((row < first ? places : later) + experts[i], 1);
     }
   }
 }
 
-__device__ void write_tiles(const Arguments& in, const Shared& shared) {
-  const uint32 experts = in.routes.experts, total = shared.tile_ends[experts];
-  const uint32 band_tiles = in.band_tiles, band_rows = band_tiles * in.height;
-  const uint32 start = blockIdx.x * THREADS + threadIdx.x;
-  if (start == 0) in.routes.tiles->first_tile = total;
-  for (uint32 tile = start; tile < total; tile += in.sorters * THREADS) {
-    uint32 expert = 0;
-    for (uint32 jump = 1U << 31 - __clz(experts); jump > 0; jump /= 2) {
-      if (expert + jump < experts && shared.tile_ends[expert + jump] <= tile) expert += jump;
-    }
-    const uint32 band = (tile - shared.tile_ends[expert]) / band_tiles;
-    const uint32 first = shared.row_ends[expert] + band * band_rows;
-    in.routes.tiles[1 + tile] = {expert, first, min(shared.row_ends[expert + 1] - first, band_rows),
-                                 shared.tile_ends[expert] + band * band_tiles};
-  }
-}
-
-__device__ void sort_rows(const Arguments& in, Shared& shared) {
-  const uint32 experts = in.routes.experts, rows = in.rows, height = in.height;
-  const uint32 share = (rows + uint32(in.sorters) - 1) / uint32(in.sorters);
-  const uint32 first = min(blockIdx.x * share, rows), end = min(first + share, rows);
-  const auto for_experts = [&](auto visit) {
-    for (uint32 expert = threadIdx.x; expert < experts; expert += THREADS) visit(expert);
-  };
-  const auto add = [](uint32 x, uint32 y) { return x + y; };
-  if (threadIdx.x == 0) shared.row_ends[0] = shared.tile_ends[0] = 0;
-  for_experts([&](uint32 e) { shared.row_ends[e + 1] = 0; });
-  __syncthreads();
-  wait_for_predecessor();
-
-  if constexpr (GROUPED) {
-    for_experts([&](uint32 e) { shared.row_ends[e + 1] = group_end(in, e); });
-    __syncthreads();
-    scan(shared.row_ends + 1, experts, [](uint32 x, uint32 y) { return max(x, y); });
-  } else {
-    const auto count = [&](uint32, uint32 e) { atomicAdd(&shared.row_ends[e + 1], 1); };
-    for_routed_rows(in.routes, 0, first, count);
-    __syncthreads();
-    for_experts([&](uint32 e) { shared.places[e] = shared.row_ends[e + 1]; });
-    __syncthreads();
-    for_routed_rows(in.routes, first, rows, count);
-    __syncthreads();
-    scan(shared.row_ends + 1, experts, add);
-  }
-  __syncthreads();
-  for_experts([&](uint32 e) {
-    shared.tile_ends[e + 1] = (shared.row_ends[e + 1] - shared.row_ends[e] + height - 1) / height;
-    if (!GROUPED) shared.places[e] += shared.row_ends[e];
-  });
-  __syncthreads();
-  scan(shared.tile_ends + 1, experts, add);
-  __syncthreads();
-  write_tiles(in, shared);
-  if constexpr (!GROUPED) {
-    for_routed_rows(in.routes, first, end, [&](uint32 row, uint32 e) {
-      in.routes.order[atomicAdd(&shared.places[e], 1)] = row;
-    });
-  }
-}
-
-// A lane looks at a row, and its whole warp writes it.
-template <class T>
-__device__ void write_zeros(const Arguments& in, const Matrix<T, OutRuns>& out) {
-  const uint32 lane = threadIdx.x % 32, warps = (gridDim.x - in.sorters) * (THREADS / 32);
-  const uint32 warp = (blockIdx.x - in.sorters) * (THREADS / 32) + threadIdx.x / 32;
-  wait_for_predecessor();
+// Gives how many rows have an expert.
+__device__ uint32 deal_tiles(const Arguments& in) {
+  const uint32 experts = in.routes.experts, height = in.height, band_tiles = in.band_tiles;
   uint32 last_end = 0;
-  if constexpr (GROUPED) {
-    for (uint32 e = lane; e < in.routes.experts; e += 32)
-      last_end = max(last_end, group_end(in, e));
-    for (int mask = 1; mask < 32; mask *= 2) {
-      last_end = max(last_end, __shfl_xor_sync(~0U, last_end, mask));
+  uint64 all = 0;  // tiles in its high half, and rows
+#pragma unroll 1
+  for (uint32 expert = threadIdx.x; expert - threadIdx.x < experts; expert += THREADS) {
+    uint32 rows = 0;
+    if constexpr (GROUPED) {
+      const auto& ends = in.routes.ids;
+      const int64 given = expert < experts ? ends.data[expert * ends.row_stride] : 0;
+      const uint32 end = max(min(given, in.rows), 0LL);
+      rows =
+          end - min(end, total_before(end, last_end, [](uint32 x, uint32 y) { return max(x, y); }));
+    } else if (expert < experts) {
+      rows = places[expert] + later[expert];
     }
+    const uint32 tiles = (rows + height - 1) / height;
+    const uint64 before =
+        total_before(uint64{tiles} << 32 | rows, all, [](uint64 x, uint64 y) { return x + y; });
+    const uint32 first_row = before, first_tile = before >> 32;
+    if (!GROUPED && expert < experts) places[expert] += first_row;
+#pragma unroll 1
+    for (uint32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      const uint32 top = tile < band_tiles ? 0 : tile / band_tiles * band_tiles;
+      const uint32 band_rows = min(rows - top * height, band_tiles * height);
+      in.routes.tiles[1 + first_tile + tile] = {expert, first_row + top * height, band_rows,
+                                                first_tile + top};
+    }
+    __syncthreads();
   }
-  for (uint32 start = last_end + warp; start < in.rows; start += 32 * warps) {
-    const uint32 own = start + lane * warps;
-    const bool unrouted =
-        own < in.rows && (GROUPED || in.routes.expert_of(own) == in.routes.experts);
-    for (uint32 left = __ballot_sync(~0U, unrouted); left; left &= left - 1) {
-      const uint32 row = start + (__ffs(left) - 1) * warps;
-      for (int64 column = lane * WIDTH; column < in.width; column += 32 * WIDTH) {
-        out.write(out.template run<WIDTH>({}, row, column, in.width), Packed<T, WIDTH>{});
-      }
+  if (blockIdx.x == 0 && threadIdx.x == 0) in.routes.tiles->first_tile = all >> 32;
+  return all;
+}
+
+template <class T>
+__device__ void write_zeros(const Matrix<T, OutRuns>& out, uint32 row, int64 width) {
+  if constexpr (present<T>) {
+#pragma unroll 1
+    for (int64 column = threadIdx.x % 32 * WIDTH; column < width; column += 32 * WIDTH) {
+      out.write(out.template run<WIDTH>({}, row, column, width), Packed<T, WIDTH>{});
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) sort(const Arguments in) {
-  extern __shared__ uint32 memory[];
-  if (blockIdx.x < in.sorters) return sort_rows(in, *reinterpret_cast<Shared*>(memory));
-  if (present<Out>) write_zeros(in, in.out);
+__device__ void copy_row(const Arguments& in, uint32 row, uint32 place) {
+  constexpr int AT_ONCE = 8;
+  const uint4* from = in.x + row / SHARING * in.x_pitch;
+  const uint32 length = in.length;
+#pragma unroll 1
+  for (uint32 start = threadIdx.x % 32; start < length; start += 32 * AT_ONCE) {
+    uint4 held[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) held[i] = from[min(start + 32 * i, length - 1)];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (start + 32 * i < length)
+        store_whole(in.copy + place * in.length + start + 32 * i, held[i]);
+    }
+  }
+}
+
+// A lane places a row, and its whole warp copies or clears it.
+__device__ void place_rows(const Arguments& in, uint32 first, uint32 routed_rows) {
+  const uint32 end = min(first + uint32(in.share), uint32(in.rows));
+#pragma unroll 1
+  for (uint32 start = first + threadIdx.x / 32; start < end; start += THREADS) {
+    const uint32 row = start + threadIdx.x % 32 * WARPS;
+    uint32 place = row;
+    if (!GROUPED && row < end) {
+      const uint32 expert = in.routes.expert_of(row);
+      place = expert < uint32(in.routes.experts) ? atomicAdd(places + expert, 1) : routed_rows;
+      if (place < routed_rows) in.routes.order[place] = row;
+    }
+    const bool has_work = row < end && (place < routed_rows ? COPIES : present<Out>);
+#pragma unroll 1
+    for (uint32 left = __ballot_sync(~0U, has_work); left; left &= left - 1) {
+      const uint32 lane = __ffs(left) - 1, to = __shfl_sync(~0U, place, lane);
+      if (to >= routed_rows) write_zeros(in.out, start + lane * WARPS, in.width);
+      if (COPIES && to < routed_rows) copy_row(in, start + lane * WARPS, to);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) sort(const Arguments in) {
+  const uint32 first = blockIdx.x * uint32(in.share);
+  for (uint32 e = threadIdx.x; !GROUPED && e < uint32(in.routes.experts); e += THREADS) {
+    places[e] = later[e] = 0;
+  }
+  __syncthreads();
+  wait_for_predecessor();
+  if (!GROUPED) count_rows(in, first);
+  __syncthreads();
+  place_rows(in, first, deal_tiles(in));
 }

@@ -68,6 +68,7 @@ class Routes:
     ids: Strided | None = None  # an ExpertProblem's indices
     tiles: Strided | None = None  # a Sort's results, as routes.cuh describes them
     order: Strided | None = None  # None for groups, whose rows are in order
+    copied: bool = False  # a is the Sort's copy; scale_a is as it was
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,6 +78,8 @@ class Sort(Step):
     routes: Routes
     rows: int
     out: Strided | None  # its rows that have no expert become 0
+    x: Strided | None = None  # with dense, aligned rows, which go to `copy` in the order
+    copy: Strided | None = None
 
 
 @dataclass(frozen=True, repr=False)

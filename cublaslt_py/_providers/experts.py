@@ -18,9 +18,14 @@ def add_routed(
     problem: ExpertProblem,
     recipe: Recipe,
     is_readable: Callable[[Strided], bool],
+    *,
     sorts: bool = True,
+    copies: bool = False,
 ) -> None:
-    """The provider's step has a row of out for each pair. `is_readable` is asked of a's rows."""
+    """The provider's step has a row of out for each pair. `is_readable` is asked of a's rows.
+
+    If it `copies`, the sort also puts those in its order.
+    """
     a = _as_rows(problem.a, recipe, is_readable)
     scale_a = problem.scale_a
     scale_a = scale_a and Scale(_as_rows(scale_a.values, recipe), scale_a.block)
@@ -38,8 +43,12 @@ def add_routed(
         order = None if problem.grouped else recipe.temporary(INT32, (1, problem.pairs))
         routes = replace(routes, tiles=tiles, order=order)
         unrouted = None if problem.combine else out
-        recipe.steps.append(Sort("each expert's rows, in tiles", routes, problem.pairs, unrouted))
-        routes = replace(routes, ids=None)
+        sort = Sort("each expert's rows, in tiles", routes, problem.pairs, unrouted)
+        if copies:
+            copy = recipe.temporary(a.dtype, (problem.pairs, problem.k))
+            sort, a = replace(sort, x=a, copy=copy), copy
+        recipe.steps.append(sort)
+        routes = replace(routes, ids=None, copied=copies)
     operands, (scale_a, scale_b) = (a, problem.b, out), flat.block_scales
     recipe.steps.append(kind(reason, *operands, flat.terms, scale_a, scale_b, flat.zero_b, routes))
 

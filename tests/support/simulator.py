@@ -120,12 +120,20 @@ class Simulator:
 
     def _whole_formula(self, step):
         """Any ProviderStep whose two scales are the block ones."""
-        a = self._read(step.a) * self._spread(step.scale_a, step.a.shape)
+        a = self._read(step.a)
+        if step.routes and step.routes.copied:
+            a = self._in_first_order(a, step.routes)
+        a = a * self._spread(step.scale_a, a.shape)
         b = self._less_zero(step.b, step.zero_b) * self._spread(step.scale_b, step.b.shape)
         results = self._apply(step.terms, a @ b.swapaxes(-1, -2))
         if step.routes:
             results = self._chosen(step, results)
         self._write(step.out, results)
+
+    def _in_first_order(self, copy, routes):
+        order, rows = self.memory.array(routes.order)[0], np.empty_like(copy)
+        rows[order] = copy
+        return rows[:: routes.sharing]
 
     def _chosen(self, step, by_every_expert):
         """The rows that a sort has left out keep what they have."""
@@ -153,6 +161,8 @@ class Simulator:
         assert tiles < routes.tiles.rows
         if routes.order:
             self._write(routes.order, np.argsort(experts))
+        if step.copy:
+            self._write(step.copy, self._read(step.x)[np.argsort(experts) // routes.sharing])
         if step.out:
             self.memory.array(step.out)[experts < 0] = 0
 

@@ -84,10 +84,10 @@ def _add_routed_steps(problem: ExpertProblem, card: Card, recipe: Recipe) -> Non
     sorts = problem.grouped or problem.pairs > MOST_UNSORTED_ROWS
     if _fits_tensor_cores(problem, card):
         reason = "each expert's rows, a few at a time"
-        add_routed(Decode, reason, problem, recipe, _has_aligned_rows, sorts)
+        add_routed(Decode, reason, problem, recipe, _has_aligned_rows, sorts=sorts)
     else:
         reason = "slowly, as tensor cores cannot take these types, scales or strides here"
-        add_routed(Plain, reason, problem, recipe, lambda _: True, sorts)
+        add_routed(Plain, reason, problem, recipe, lambda _: True, sorts=sorts)
 
 
 def _has_aligned_rows(matrix: Strided) -> bool:

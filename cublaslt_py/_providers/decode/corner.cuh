@@ -11,7 +11,7 @@ constexpr int COLUMNS = GATED ? ROWS / 2 : ROWS;  // of out; a gate's halves sha
 
 struct Arguments {
   int64 m, k, prefetch_bytes;
-  Matrix<X, XRuns> x;
+  Matrix<X, XRuns> x;  // for tensor cores, these two have their strides in bytes
   Matrix<Weight, WeightRuns> weight;
   Matrix<BlockScaleA> block_scale_a;
   Matrix<BlockScaleB> block_scale_b;
@@ -27,15 +27,15 @@ using SumsOf = T[TILES][TOKEN_TILES][4];
 
 template <class T, Runs RUNS>
 __device__ const uint8* row_start(const Matrix<T, RUNS>& matrix, Batch batch, uint32 row) {
-  const int64 index = matrix.index(batch, row, 0);
-  return reinterpret_cast<const uint8*>(matrix.data + (bits_of<T> == 4 ? index >> 1 : index));
+  return reinterpret_cast<const uint8*>(matrix.data) + matrix.index(batch, row, 0);
 }
 
 __shared__ uint32 routed_rows[TOKENS];  // of out, for each of the block's tokens
 
 // Neighbouring blocks take the same weights for other tokens, so that memory is read once.
 struct Corner {
-  uint32 expert = 0, token = 0, tokens = 0, column = 0;
+  uint32 expert = 0, token = 0, column = 0;
+  uint32 routed = 0;   // how many tokens it has, from the place `token` in the order on
   uint32 members = 0;  // of a warp's lanes, those whose unsorted row is the block's
 
   __device__ explicit Corner(const Arguments& in, bool early = false) {
@@ -47,19 +47,22 @@ struct Corner {
       const Band band = in.routes.band_of(blockIdx.x / across);
       if (blockIdx.x / across >= in.routes.tile_count()) return;
       const Piece piece = Routes::piece<TOKENS, 8>(band, blockIdx.x, across);
-      expert = piece.expert, token = piece.first, tokens = piece.rows;
+      expert = piece.expert, token = piece.first, routed = piece.rows;
       column = piece.across * COLUMNS;
     } else {
       const uint32 groups = (uint32(in.m) + TOKENS - 1) / TOKENS;
       const uint32 place = groups == 1 ? blockIdx.x : blockIdx.x / groups;
       token = (blockIdx.x - place * groups) * TOKENS;
-      tokens = min(uint32(in.m) - token, uint32{TOKENS});
       column = place * COLUMNS;
     }
   }
 
+  __device__ int tokens(const Arguments& in) const {
+    return ROUTED ? routed : min(uint32(in.m) - token, uint32{TOKENS});
+  }
+
   __device__ bool has_weights(const Arguments& in) const {
-    return !ROUTED || (tokens > 0 && expert < in.routes.experts);
+    return !ROUTED || (routed > 0 && expert < in.routes.experts);
   }
 
   // Past the last row, a block reads that row again and drops the result.
@@ -72,20 +75,17 @@ struct Corner {
     const uint32 i = threadIdx.x;
     if constexpr (present<Ids>) {
       if (i < 32 && members >> i & 1) routed_rows[__popc(members & (1U << i) - 1)] = i;
-      if (i >= tokens && i < TOKENS) routed_rows[i] = __ffs(members) - 1;
+      if (i >= routed && i < TOKENS) routed_rows[i] = __ffs(members) - 1;
     } else if (i < TOKENS) {
-      routed_rows[i] = in.routes.out_row(token + min(i, tokens - 1));
+      routed_rows[i] = in.routes.out_row(token + min(i, routed - 1));
     }
     __syncthreads();
   }
 
   // Past the last token it is another, as that takes fewer registers than a condition on each load.
-  __device__ uint32 out_row(const Arguments& in, uint32 token_in_block) const {
-    return ROUTED ? routed_rows[token_in_block] : min(token + token_in_block, uint32(in.m) - 1);
-  }
-
   __device__ uint32 x_row(const Arguments& in, uint32 token_in_block) const {
-    return out_row(in, token_in_block) / SHARING;
+    if (ROUTED) return routed_rows[token_in_block] / SHARING;
+    return min(token + token_in_block, uint32(in.m) - 1);
   }
 
  private:
@@ -104,6 +104,6 @@ struct Corner {
     expert = __shfl_sync(~0U, own, __ffs(leader) - 1);
     const uint32 first = __shfl_sync(~0U, rank, __ffs(leader) - 1);
     members = __ballot_sync(~0U, own == expert && rank - first < TOKENS);
-    tokens = __popc(members);
+    routed = __popc(members);
   }
 };

@@ -34,9 +34,10 @@ __device__ void prefetch(const Arguments& in, const Corner& corner) {
 // visit(the token and the column in the block, and their run of out), for each of its results.
 template <class Visit>
 __device__ void for_results(const Arguments& in, const Corner& corner, Visit visit) {
-  for (int i = threadIdx.x; i < int(corner.tokens) * COLUMNS; i += 32 * WARPS) {
+  for (int i = threadIdx.x; i < corner.tokens(in) * COLUMNS; i += 32 * WARPS) {
     const int token = i / COLUMNS, column = i % COLUMNS;
-    const Run run{{corner.expert}, corner.out_row(in, token), corner.column + column, 0, 1};
+    const uint32 row = ROUTED ? routed_rows[token] : corner.token + token;
+    const Run run{{corner.expert}, row, corner.column + column, 0, 1};
     if (run.column < in.formula.width) visit(token, column, run);
   }
 }
@@ -65,7 +66,7 @@ __device__ __forceinline__ void write_sums(const Arguments& in, const Corner& co
       return Values<1>{{convert<Value>(total) * Real(LEFT_OVER)}};
     };
     Run in_x = run;  // for scale_a; no other term of a routed product has rows
-    in_x.row = corner.x_row(in, token);
+    in_x.row /= SHARING;
     in.formula.write<1>(run, product, [&](int half) { return in.formula.terms<1>(in_x, half); });
   });
 }
@@ -77,14 +78,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, LEAST_BLOCKS) decode(co
   }
   if (ROUTED) wait_for_predecessor();
   const Corner corner(in);
-  if (!present<Ids>) prefetch(in, corner);
-  if (ROUTED && corner.tokens == 0) return;
+  if (present<Tiles>) prefetch(in, corner);
+  if (ROUTED && corner.routed == 0) return;
   if (ROUTED) corner.list_rows(in);
   if (present<Ids> && !corner.has_weights(in)) {
     const auto& out = in.formula.out;
     return for_results(in, corner, [&](int, int, const Run& run) { out.write<1>(run, {}); });
   }
   const Lane lane(in, corner);
+  if (!ROUTED) prefetch(in, corner);
   if (!ROUTED) wait_for_predecessor();
   Sums sums = {};
   add_products(sums, in, lane);

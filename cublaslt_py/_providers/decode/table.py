@@ -143,7 +143,11 @@ class DecodeTable:
         launch.prelude = f'#include "{"plain" if plain else "tensor_cores"}.cuh"'
         launch.words |= {"m": 0, "k": x.columns, "prefetch_bytes": settings.prefetch_bytes}
         for member, array in (("x", x), ("weight", weights)):
-            launch.add_matrix(member, array, partial(runs_of, width=_PLAIN_RUN) if plain else None)
+            if plain:
+                launch.add_matrix(member, array, partial(runs_of, width=_PLAIN_RUN))
+            else:
+                in_bytes = [step * array.dtype.bits // 8 for step in array.strides]
+                launch.add_matrix(member, array.reshaped(array.shape, in_bytes))
         launch.add_scale("block_scale_a", "A_", step.scale_a)
         launch.add_scale("block_scale_b", "B_", step.scale_b)
         launch.add_zero(step.zero_b)

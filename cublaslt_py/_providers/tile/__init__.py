@@ -52,7 +52,9 @@ def _keeps_rows_invariant(problem: Problem) -> bool:
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
     a, reason = problem.a, "the whole formula, on weights as they are stored"
     if isinstance(problem, ExpertProblem):
-        return add_routed(Tile, reason, problem, recipe, _is_readable)
+        return add_routed(
+            Tile, reason, problem, recipe, _is_readable, copies=_copying_pays(problem)
+        )
     if not _is_readable(a):
         why = f"the copy engine needs {a.slot}'s rows dense and aligned to 16 bytes"
         a = recipe.packed(why, a, a.dtype, a.shape[-2:])
@@ -70,6 +72,18 @@ def _is_readable(matrix: Strided) -> bool:
 
 def _can_gather(problem: ExpertProblem) -> bool:
     return problem.k > 0 and problem.k * problem.a.dtype.itemsize % VECTOR_BYTES == 0
+
+
+FORCE = [None]
+
+
+def _copying_pays(problem: ExpertProblem) -> bool:
+    """Gathering takes shared memory's time from products that read both their operands there."""
+    if FORCE[0] is not None:
+        return FORCE[0] and not problem.grouped
+    a, busy = problem.a.dtype, problem.pairs >= 128 * problem.experts
+    wide = problem.n * a.itemsize >= 3072
+    return busy and wide and a.bits == problem.b.dtype.bits and not problem.grouped
 
 
 _NEEDS = (

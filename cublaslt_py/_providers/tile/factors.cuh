@@ -78,11 +78,11 @@ struct StepFactors {
   RowZeros zeros[PAIRS + 1][2];
   TokenScales tokens[OWN_TOKENS + 1];
 
-  uint32 gathered_rows[OWN_TOKENS + 1];
+  uint32 listed_rows[OWN_TOKENS + 1];
 
   __device__ StepFactors(const Arguments& in, const Job& job) {
 #pragma unroll
-    for (int i = 0; GATHERS && i < OWN_TOKENS; ++i) gathered_rows[i] = job.x_row(in, 32 * i + lane);
+    for (int i = 0; SCATTERS && i < OWN_TOKENS; ++i) listed_rows[i] = job.x_row(in, 32 * i + lane);
   }
 
   __device__ void read(const Arguments& in, const Job& job, uint32 step) {
@@ -96,7 +96,7 @@ struct StepFactors {
     }
 #pragma unroll
     for (int i = 0; i < OWN_TOKENS; ++i) {
-      const uint32 row = GATHERS ? gathered_rows[i] : job.x_row(in, 32 * i + lane);
+      const uint32 row = SCATTERS ? listed_rows[i] : job.x_row(in, 32 * i + lane);
       tokens[i].read(in.block_scale_a, batch, row, step, in.k);
     }
   }
@@ -158,10 +158,13 @@ struct StepFactors {
 
 // What a thread's sums over one span and tile are multiplied by, for the first HEIGHT tokens.
 struct SpanScales {
-  // Where one block covers a tile's rows, its scale joins those of the tokens.
-  static constexpr bool JOINED = present<BlockScaleA> && ZERO_WORD && !GATED && B_ROW_SHIFT >= 6;
+  // Where one block covers a tile's rows, or each half's, its scale joins those of the tokens.
+  static constexpr bool HAS_BOTH = present<BlockScaleA> && ZERO_WORD == 2;
+  static constexpr bool JOINED = HAS_BOTH && (ONE_BLOCK || (!GATED && B_ROW_SHIFT >= 6));
+  // Reading a token's scale takes as much of shared memory's time as multiplying its row.
+  static constexpr bool SERVES_ALL_TILES = ONE_BLOCK && SPANS == 1 && !DECODES;
 
-  float rows[2], tokens[TOKENS / 4];
+  float rows[2], tokens[JOINED ? HALVES : 1][TOKENS / 4];
 
   template <int HEIGHT>
   __device__ void read(const Factors& factors, int span, int tile) {
@@ -170,12 +173,18 @@ struct SpanScales {
       memcpy(rows, &own, sizeof rows);
     }
 #pragma unroll
-    for (int i = 0; present<BlockScaleA> && i < HEIGHT / 4; ++i) {
-      const float2 pair =
-          reinterpret_cast<const float2*>(factors.tokens[span])[i / 2 * 4 + threadIdx.x % 4];
-      tokens[i] = (i % 2 ? pair.y : pair.x) * (JOINED ? rows[0] : 1);
+    for (int half = 0; present<BlockScaleA> && half < (JOINED ? HALVES : 1); ++half) {
+#pragma unroll
+      for (int i = 0; i < HEIGHT / 4; ++i) {
+        const float2 pair =
+            reinterpret_cast<const float2*>(factors.tokens[span])[i / 2 * 4 + threadIdx.x % 4];
+        tokens[half][i] = (i % 2 ? pair.y : pair.x) * (JOINED ? rows[half] : 1);
+      }
     }
-    if (present<BlockScaleA>) pin(reinterpret_cast<float (&)[HEIGHT / 4]>(tokens));
+#pragma unroll
+    for (auto& half : tokens) {
+      if (present<BlockScaleA>) pin(reinterpret_cast<float (&)[HEIGHT / 4]>(half));
+    }
   }
 
   template <int HEIGHT>
@@ -183,9 +192,11 @@ struct SpanScales {
     pin(own);
 #pragma unroll
     for (int i = 0; i < HEIGHT / 2; ++i) {
-      float scale = ZERO_WORD && !JOINED ? rows[i / 2 % 2] : 1;  // first, as the two may cancel
-      if (present<BlockScaleA>) scale *= tokens[i / 4 * 2 + i % 2];
+      const int lower = i / 2 % 2;
+      float scale = ZERO_WORD && !JOINED ? rows[lower] : 1;  // first, as the two may cancel
+      if (present<BlockScaleA>) scale *= tokens[JOINED && GATED ? lower : 0][i / 4 * 2 + i % 2];
       sums[i] += own[i] * scale;
     }
+    if (SERVES_ALL_TILES) pin(sums);  // or these are put off until among the next tile's wgmmas
   }
 };

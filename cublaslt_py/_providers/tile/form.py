@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..._model.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FP8, INT4, INT8, UINT4, DType
 from ..._model.problem import GATES, Problem
 from ..._model.scales import WHOLE, is_coarse, is_exact_in_16_bits
-from ..._model.steps import ProviderStep
+from ..._model.steps import ProviderStep, Routes
 
 _PTX_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2", INT8: "s8"}
 # Tensor cores keep about 14 bits of an FP8 sum, so a longer one goes on in float32. Other scaled
@@ -29,7 +29,8 @@ class Form(NamedTuple):
     gated: bool
     out_bytes: int
     routed: bool = False
-    gathers: bool = False
+    scatters: bool = False  # the rows of out
+    gathers: bool = False  # and those of x
 
     @staticmethod
     def of(step: ProviderStep, problem: Problem) -> "Form":
@@ -53,7 +54,8 @@ class Form(NamedTuple):
         words = (1 + scales_sums if scale else 0) + (2 - whole_zero if zero else 0)
         gated = step.terms.epilogue in GATES
         scaling = span, scales_sums, bool(step.scale_a), 4 if words == 3 else words, whole_zero
-        routing = bool(step.routes), bool(step.routes and step.routes.order)
+        routes = step.routes or Routes(0)
+        routing = bool(step.routes), bool(routes.order), bool(routes.order) and not routes.copied
         return Form(x, weights, *scaling, repeats, gated, step.out.dtype.bits // 8, *routing)
 
     @property

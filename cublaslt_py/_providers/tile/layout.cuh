@@ -14,7 +14,7 @@ constexpr int GROUP_COLUMNS = GROUP_ROWS / HALVES;  // of out
 constexpr int X_BOXES = STEP * sizeof(X) / 128, ROW_BYTES = STEP * bits_of<Weight> / 8;
 // Sums that are to be scaled need a second set of registers, which a warpgroup's tiles share.
 constexpr int TOGETHER = SCALES_SUMS ? 1 : TILES;
-constexpr bool GATHERS = present<Order>;  // the rows of x, and scatters those of out
+constexpr bool SCATTERS = present<Order>;  // the rows of out
 constexpr int SPANS = STEP / SPAN, CLUSTER = SPLIT * SHARE;
 // For sync_threads: one for all consumers, then one for each warpgroup.
 constexpr int CONSUMERS_BARRIER = 1, GROUP_BARRIER = 2;
@@ -55,8 +55,8 @@ struct Arguments {
 
 // Element i of a tile is for row lane / 4 + 8 * (i / 2 % 2) of the warp's 16, and for token
 // 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-template <class T, int COUNT = TILES>
-using Sums = T[COUNT][TOKENS / 2];
+template <class T>
+using Sums = T[TILES][TOKENS / 2];
 
 // STEP of K. Each row is swizzled over its own length.
 struct Stage {
@@ -83,7 +83,7 @@ constexpr int PITCH = GROUP_COLUMNS * sizeof(Out);  // of a token's results in a
 struct Shared {
   Stage stages[STAGES];
   uint8 results[PERSISTENT ? GROUPS * TOKENS * PITCH : 16];
-  uint32 out_rows[GATHERS ? GROUPS : 1][GATHERS ? TOKENS : 4];  // of those results
+  uint32 out_rows[SCATTERS ? GROUPS : 1][SCATTERS ? TOKENS : 4];  // of those results
   Factors factors[STAGES];
   Barrier full[STAGES], empty[STAGES];
 

@@ -35,7 +35,7 @@ struct TileTerms {
     }
     tokens = job.tokens(in);
 #pragma unroll
-    for (int i = 0; GATHERS && i < (TOKENS + 127) / 128; ++i) {
+    for (int i = 0; SCATTERS && i < (TOKENS + 127) / 128; ++i) {
       out_rows[i] = job.out_row(in, 128 * i + threadIdx.x % 128);
     }
   }
@@ -84,7 +84,7 @@ class Outbox {
   static constexpr bool ALIGNED = OutRuns == whole_and_aligned;
   // A row that is not aligned is stored as far off a multiple of 16 bytes as it lies in out. Eight
   // tokens on, that is the same again.
-  static constexpr bool SHIFTED = OutRuns == consecutive && RUN <= 8 && !GATHERS;
+  static constexpr bool SHIFTED = OutRuns == consecutive && RUN <= 8 && !SCATTERS;
 
   const Matrix<Out, OutRuns>& out;
   uint8* rows;
@@ -96,19 +96,19 @@ class Outbox {
   __device__ Outbox(const Arguments& in, Shared& shared, int group)
       : out(in.formula.out),
         rows(shared.results + group * TOKENS * PITCH),
-        out_rows(shared.out_rows[GATHERS ? group : 0]),
+        out_rows(shared.out_rows[SCATTERS ? group : 0]),
         group(group) {}
 
   __device__ void fill(const Arguments& in, TileTerms& terms, Sums<Sum>& sums) {
     send(TOKENS);
     const Run& start = terms.corner;
-    corner = out.data + out.index(start.batch, GATHERS ? 0 : start.row, start.column);
+    corner = out.data + out.index(start.batch, SCATTERS ? 0 : start.row, start.column);
     tokens = terms.tokens;
     columns = max(min(int(in.formula.width - start.column), GROUP_COLUMNS), 0);
     sent = 0;
     sync_threads(GROUP_BARRIER + group, 128);
 #pragma unroll
-    for (uint32 token = threadIdx.x % 128, i = 0; GATHERS && 128 * i < TOKENS; ++i, token += 128) {
+    for (uint32 token = threadIdx.x % 128, i = 0; SCATTERS && 128 * i < TOKENS; ++i, token += 128) {
       if (token < TOKENS) out_rows[token] = terms.out_rows[i];
     }
 #pragma unroll(IS_LONG ? 1 : TOKENS)
@@ -151,7 +151,7 @@ class Outbox {
   }
 
   __device__ Out* row_start(uint32 token) const {
-    return corner + (GATHERS ? out_rows[token] : token) * out.row_stride;
+    return corner + (SCATTERS ? out_rows[token] : token) * out.row_stride;
   }
 
   __device__ uint32 shift(uint32 token) const {

@@ -44,7 +44,7 @@ class Settings(NamedTuple):
 
     def heights(self, form: Form) -> range:
         """The numbers of tokens that a tile can be multiplied for. Each has its own code."""
-        unit = min(self.tokens, 16 if self.tokens <= 160 else 32) if form.routed else self.tokens
+        unit = min(self.tokens, 16 if self.tokens < 192 else 32) if form.routed else self.tokens
         return range(unit, self.tokens + 1, unit)
 
     def producer_registers(self, form: Form) -> int:
@@ -94,7 +94,7 @@ class Settings(NamedTuple):
         factors = round_up(for_rows + 4 * (spans * self.tokens * form.scales_tokens or 1) + 4, 16)
         staging = 4 * (self.rows + 4 * self.groups) * self.tokens
         results = self.rows // (1 + form.gated) * self.tokens * form.out_bytes
-        out_rows = 4 * self.groups * self.tokens if form.gathers else 16
+        out_rows = 4 * self.groups * self.tokens if form.scatters else 16
         own = (results if self.persistent else 16) + out_rows
         room = _SHARED_BYTES // self.blocks - _RESERVED_BYTES - own
         stages = min(room // (stage + factors + _BARRIER_BYTES), _MOST_STAGES)
@@ -107,6 +107,7 @@ class Settings(NamedTuple):
         return {
             "TOKENS": self.tokens,
             "UNIT": self.heights(form).step,
+            "GATHERS": form.gathers,
             "GROUPS": self.groups,
             "TILES": self.tiles,
             "STEP": self.step,

@@ -22,7 +22,6 @@ from .settings import Settings, settings_for
 
 _SOURCE = Path(__file__).with_name("tile.cu")
 _PREFETCH_BYTES = 256  # of each weight row
-_SORTING_BYTES = [128 << 10]  # what a multiprocessor can fetch while the rows are sorted
 
 
 def _estimates(form: Form, sizes: Sizes, splits: bool) -> Array:
@@ -98,6 +97,7 @@ class TileTable:
             "Product": product,
             "Sum": "float32" if form.scales_sums else product,
             "SCALES_SUMS": form.scales_sums,
+            "ONE_BLOCK": _is_in_one_block(step, settings),
             "REPEATS": form.repeats,
             "WHOLE_ZERO": form.whole_zero,
             "BATCHED": bool(step.b.batch),
@@ -136,9 +136,9 @@ class TileTable:
                 1,
             )
             down = ceil_div(rows, routes.experts * settings.tokens)
-            stage = settings.rows * settings.step * weights.dtype.bits // 8
-            ahead = _SORTING_BYTES[0] // stage * (2 * sizes.batches > routes.experts)
-            launch.words |= {"token_tiles": down, "band": down, "prefetch_steps": ahead}
+            launch.words |= {"token_tiles": down, "band": down}
+            if 2 * sizes.batches <= routes.experts:  # most guesses would be wrong
+                launch.words["prefetch_steps"] = 0
         else:
             launch.set_rows = partial(_set_rows, settings, self.sizes)
             launch.set_rows(launch, self.sizes.m)
@@ -167,6 +167,14 @@ def _with_one_batch_axis(matrix: Strided) -> Strided:
     flat = matrix.flattened(3) if matrix.batch else matrix.with_axis(-3)
     assert flat
     return flat
+
+
+def _is_in_one_block(step: Tile, settings: Settings) -> bool:
+    """Of scales, for all the tiles of a warpgroup. A gate's second half must start with them."""
+    halves = step.b.rows // step.out.columns
+    columns, height = 64 * settings.tiles // halves, step.scale_b.block[0] if step.scale_b else 0
+    aligned = halves == 1 or step.out.columns % columns == 0
+    return bool(step.routes) and settings.tiles > 1 and height >= columns and aligned
 
 
 def _folded(weights: Strided, turn: int) -> Strided:

@@ -17,6 +17,8 @@
 //   SPLIT, SHARE         how many blocks of a cluster split K, or else share their tokens
 //   PERSISTENT           whether a block takes many tiles
 //   UNIT                 an expert's tile is multiplied for the multiple of this that it needs
+//   GATHERS              whether x's rows are taken in the routes' order, and not as they lie
+//   ONE_BLOCK            whether one block of scales covers a warpgroup's rows, or each half's
 //   FOLDED               whether the weights' map has a gate's halves as an axis
 //   BATCHED, WIDTH       whether there are batches; the columns of out that a thread writes at once
 //   BLOCKS, REGISTERS, PRODUCER_REGISTERS, SHARED_BYTES   how a multiprocessor is divided
@@ -105,83 +107,29 @@ __device__ void release(Barrier& empty, bool taken = true) {
   }
 }
 
-template <int HEIGHT>
-struct Height {
-  static constexpr int TOKENS = HEIGHT;
+// An expert's tile is seldom full, so its wgmmas have code for each height from LEAST to MOST
+// units. With a whole loop for each, ptxas would run out of registers.
+template <int LEAST = 1, int MOST = TOKENS / UNIT>
+struct Heights {
+  static constexpr int HIGHEST = MOST * UNIT;
+
+  // work(the one height that is just enough for so many tokens).
+  template <class Work>
+  __device__ __forceinline__ static void fit(uint32 tokens, Work work) {
+    if constexpr (LEAST == MOST) {
+      work(Heights{});
+    } else {
+      constexpr int middle = MOST - LEAST > 3 ? MOST - 3 : (LEAST + MOST) / 2;  // most are high
+      if (tokens > middle * UNIT) return Heights<middle + 1, MOST>::fit(tokens, work);
+      Heights<LEAST, middle>::fit(tokens, work);
+    }
+  }
 
   template <class T, int N>
-  __device__ static auto& first_of(T (&sums)[N]) {
-    return reinterpret_cast<T(&)[HEIGHT / 2]>(sums);
+  __device__ static auto& part_of(T (&sums)[N]) {
+    return reinterpret_cast<T(&)[HIGHEST / 2]>(sums);
   }
 };
-
-// work(the least Height, in units from LEAST to MOST, that has so many tokens). An expert's tile
-// is seldom full. With a whole loop for each height, ptxas would run out of registers.
-template <int LEAST = 1, int MOST = TOKENS / UNIT, class Work>
-__device__ __forceinline__ void at_height(uint32 tokens, Work work) {
-  if constexpr (LEAST == MOST) {
-    work(Height<MOST * UNIT>{});
-  } else {
-    constexpr int middle = MOST - LEAST > 3 ? MOST - 3 : (LEAST + MOST) / 2;  // the high are common
-    if (tokens > middle * UNIT) return at_height<middle + 1, MOST>(tokens, work);
-    at_height<LEAST, middle>(tokens, work);
-  }
-}
-
-// Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
-// wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
-// and it is the stage before that is `done` with.
-template <class Done>
-__device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
-                                         int first, uint32 round, uint32 tokens,
-                                         Sums<Product, TOGETHER>& products, Sums<Sum>& sums,
-                                         Done done) {
-  const Descriptor x(stage.x);
-  const int tile = group * TILES + first;
-  Chunk<> chunk, next;
-  SpanScales scales;
-  next.load(stage, factors, round, tile, 0);
-#pragma unroll
-  for (int start = 0; start < STEP; start += CHUNK) {
-    chunk = next;
-    if (start + CHUNK < STEP) next.load(stage, factors, round, tile, start + CHUNK);
-    Chunk<>::Operand weights[CHUNK / DEPTH][TOGETHER];
-#pragma unroll
-    for (int i = 0; i < CHUNK / DEPTH * TOGETHER; ++i) {
-      weights[i / TOGETHER][i % TOGETHER] = chunk.operand(i % TOGETHER, i / TOGETHER * DEPTH);
-    }
-    at_height(tokens, [&](auto height) {
-      constexpr int HEIGHT = decltype(height)::TOKENS;
-      Product brief[HEIGHT / 2];  // for spans that end in this chunk, and so need not outlive it
-      const auto products_of = [&](int t) -> auto& {
-        return SCALES_SUMS && UNIT < TOKENS && SPAN <= CHUNK ? brief : height.first_of(products[t]);
-      };
-#pragma unroll
-      for (int k = start; k < start + CHUNK; k += DEPTH) {
-        const bool afresh = SCALES_SUMS && k % SPAN == 0;
-        const int byte = k * sizeof(X);
-        // Later, it would queue behind the wgmmas.
-        if (afresh) scales.read<HEIGHT>(factors, k / SPAN, tile);
-        if (k == start || afresh) begin_products();
-#pragma unroll
-        for (int t = 0; t < TOGETHER; ++t) {
-          const uint64 rows = x.at(byte / 128 * sizeof stage.x[0] + byte % 128);
-          wgmma(products_of(t), weights[(k - start) / DEPTH][t], rows, !afresh);
-        }
-        if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
-          end_products();
-          wait_for_products<0>();
-          if (k + DEPTH == STEP && first == TILES - 1) done();
-          scales.add<HEIGHT>(height.first_of(sums[first]), products_of(0));
-        } else if (k + DEPTH == start + CHUNK) {
-          end_products();
-        }
-      }
-    });
-    if (!SCALES_SUMS || (start + CHUNK) % SPAN != 0) wait_for_products<1>();
-    if (!SCALES_SUMS && start == 0) done();
-  }
-}
 
 template <class A, class B>
 __device__ auto& first_if_scaling_sums(A& a, B& b) {
@@ -192,6 +140,58 @@ __device__ auto& first_if_scaling_sums(A& a, B& b) {
   }
 }
 
+// Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
+// wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
+// and it is the stage before that is `done` with.
+template <class AnyOf, class Done>
+__device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
+                                         int first, uint32 round, uint32 tokens, SpanScales& scales,
+                                         Product (&span_sums)[AnyOf::HIGHEST / 2], Sums<Sum>& sums,
+                                         Done done) {
+  const Descriptor x(stage.x);
+  const int tile = group * TILES + first;
+  Chunk<> chunk, next;
+  next.load(stage, factors, round, tile, 0);
+#pragma unroll
+  for (int start = 0; start < STEP; start += CHUNK) {
+    chunk = next;
+    if (start + CHUNK < STEP) next.load(stage, factors, round, tile, start + CHUNK);
+    Chunk<>::Operand weights[CHUNK / DEPTH][TOGETHER];
+#pragma unroll
+    for (int i = 0; i < CHUNK / DEPTH * TOGETHER; ++i) {
+      weights[i / TOGETHER][i % TOGETHER] = chunk.operand(i % TOGETHER, i / TOGETHER * DEPTH);
+    }
+    AnyOf::fit(tokens, [&](auto height) {
+      constexpr int HEIGHT = decltype(height)::HIGHEST;
+#pragma unroll
+      for (int k = start; k < start + CHUNK; k += DEPTH) {
+        const bool afresh = SCALES_SUMS && k % SPAN == 0;
+        const int byte = k * sizeof(X);
+        if (afresh && (first == 0 || !SpanScales::SERVES_ALL_TILES)) {
+          scales.read<HEIGHT>(factors, k / SPAN, tile);  // later, it would queue behind the wgmmas
+        }
+        if (k == start || afresh) begin_products();
+#pragma unroll
+        for (int t = 0; t < TOGETHER; ++t) {
+          const uint64 rows = x.at(byte / 128 * sizeof stage.x[0] + byte % 128);
+          auto& products = height.part_of(first_if_scaling_sums(span_sums, sums[t]));
+          wgmma(products, weights[(k - start) / DEPTH][t], rows, !afresh);
+        }
+        if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
+          end_products();
+          wait_for_products<0>();
+          if (k + DEPTH == STEP && first == TILES - 1) done();
+          scales.add<HEIGHT>(height.part_of(sums[first]), height.part_of(span_sums));
+        } else if (k + DEPTH == start + CHUNK) {
+          end_products();
+        }
+      }
+    });
+    if (!SCALES_SUMS || (start + CHUNK) % SPAN != 0) wait_for_products<1>();
+    if (!SCALES_SUMS && start == 0) done();
+  }
+}
+
 __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared& shared,
                         int group) {
   Turn turn;
@@ -199,7 +199,6 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
   const uint32 pace = (TOKENS + job.steps - 1) / job.steps;
   while (true) {
     Sums<Sum> sums = {};
-    Sums<Product, TOGETHER> span_sums = {};
     uint32 previous = 0;
     if (!SCALES_SUMS) pin(sums);
     __builtin_assume(job.steps > 0);
@@ -213,12 +212,21 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
         release(shared.empty[SCALES_SUMS ? turn.stage : previous], taken);
       };
       const uint32 rounds = REPEATS ? factors.rounds : 1;
-#pragma unroll 1
-      do {
+      const auto multiply_tiles = [&](auto heights) {
+        SpanScales scales;
+        Product span_sums[decltype(heights)::HIGHEST / 2];
 #pragma unroll
         for (int first = 0; first < TILES; first += TOGETHER) {
-          multiply(shared.stages[turn.stage], factors, group, first, round, job.routed_tokens,
-                   first_if_scaling_sums(span_sums, sums), sums, done);
+          multiply<decltype(heights)>(shared.stages[turn.stage], factors, group, first, round,
+                                      job.routed_tokens, scales, span_sums, sums, done);
+        }
+      };
+#pragma unroll 1
+      do {
+        if constexpr (SCALES_SUMS) {
+          Heights<>::fit(job.routed_tokens, multiply_tiles);
+        } else {
+          multiply_tiles(Heights<>{});
         }
       } while (REPEATS && __any_sync(~0U, ++round < rounds));
       if (PERSISTENT) outbox.send((step + 1) * pace);
