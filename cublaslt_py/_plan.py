@@ -112,25 +112,29 @@ def build(operation: Operation, problem: Any, algo: Algo | None = None) -> Plan:
     """The plan with `algo`, or else with the default algorithm. It compiles nothing yet."""
     if algo is not None and not isinstance(algo, Algo):
         raise ArgumentError(f"algo is {algo!r}; pass one of plan(...).algorithms().")
-    card, recipe, chosen = _runtime.card(problem.device), operation.outline(problem), None
+    card, recipe = _runtime.card(problem.device), operation.outline(problem)
+    products: list[tuple[Algo, Bindable]] = []
     if any(isinstance(step, Multiply) for step in recipe.steps):
-        recipe, chosen, products = _product(recipe, card, algo, problem)
-    launches = [
-        products.pop(0) if isinstance(step, ProviderStep) else launch_for(step, chosen)
-        for step in recipe.steps
-    ]
+        recipe, products = _product(recipe, card, algo, problem)
+    chosen = products[0][0] if products else None
+    launches: list[Bindable] = []
+    for step in recipe.steps:
+        if isinstance(step, ProviderStep):
+            launches.append(products.pop(0)[1])
+        else:
+            launches.append(launch_for(step, products[0][0] if products else None))
     return Plan(operation, problem, tuple(recipe.steps), recipe.scratch_bytes, chosen, launches)
 
 
 def _product(
     outline: Recipe, card: Card, algo: Algo | None, problem: object
-) -> tuple[Recipe, Algo, list[Bindable]]:
-    """The first candidate that can be taken, its algorithm, and the launches of its provider."""
+) -> tuple[Recipe, list[tuple[Algo, Bindable]]]:
+    """The first candidate that can be taken, and the algorithms and launches of its provider."""
     routes = candidates(outline, card, algo and algo.provider)
     for recipe, (first, *others), default in _offers(routes):
         try:
             chosen, launch = first.launch(algo or default)
-            return recipe, chosen, [launch, *(_like(table, chosen) for table in others)]
+            return recipe, [(chosen, launch), *(_like(table, chosen) for table in others)]
         except ArgumentError as reason:
             raise ArgumentError(f"{algo or default} does not fit {problem}: {reason}.") from None
     if algo is None:
@@ -141,9 +145,9 @@ def _product(
     raise ArgumentError(f"{algo} does not fit {problem}: {lack}.")
 
 
-def _like(table: Table, algo: Algo) -> Bindable:
+def _like(table: Table, algo: Algo) -> tuple[Algo, Bindable]:
     """A later part of a product takes the first one's algorithm where that fits."""
     try:
-        return table.launch(algo)[1]
+        return table.launch(algo)
     except ArgumentError:
-        return table.launch(next(table.suggestions()))[1]
+        return table.launch(next(table.suggestions()))

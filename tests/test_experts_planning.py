@@ -93,6 +93,7 @@ def test_each_cards_route(inputs, card, tokens, kinds):
 FORMATS = {  # x, the weights, their scales' type and block, and whether x has block scales
     "bf16": ("bf16", "bf16", None, None, False),
     "FP8 by FP8": ("fp8", "fp8", "fp32", (128, 128), True),
+    "FP8, no blocks": ("fp8", "fp8", None, None, False),
     "int4": ("bf16", "int4", "bf16", (1, 128), False),
     "MXFP4": ("bf16", "fp4", "e8m0", (1, 32), False),
 }

@@ -21,7 +21,7 @@ _MOST_SORTERS, _SORTER_BYTES = 128, 1 << 18  # blocks, and what each should copy
 
 
 def launch_for(step: Step, algo: Algo | None = None) -> Launch:
-    """`algo` is that of the plan's product."""
+    """`algo` is that of the next product."""
     if isinstance(step, Pack):
         return _pack(step)
     if isinstance(step, Finish):

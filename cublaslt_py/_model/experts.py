@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 
 from .problem import Problem
+from .rows import typical_rows
 from .scales import Scale
 from .strided import Strided
 
@@ -29,6 +31,7 @@ class ExpertProblem(Problem):
     indices: Strided  # (T, S, 1) experts; or if grouped, where S is 1, (1, E) ends of groups
     grouped: bool
     combine: Strided | None  # (T, S, 1)
+    whole_m: int = 0  # the call's tokens, where this is a part of them
 
     @property
     def m(self) -> int:
@@ -50,6 +53,20 @@ class ExpertProblem(Problem):
     @property
     def pairs(self) -> int:
         return self.m * self.choices
+
+    @property
+    def typical_pairs(self) -> int:
+        """What choices should look at, so that warm_up meets them all."""
+        return typical_rows(self.whole_m or self.m) * self.choices
+
+    @property
+    def rows_per_expert(self) -> float:
+        return self.typical_pairs / self.experts
+
+    @property
+    def used_experts(self) -> float:
+        """Under a random routing."""
+        return self.experts * -math.expm1(-self.rows_per_expert)
 
     @property
     def arrays(self) -> tuple[Strided, ...]:
@@ -76,7 +93,8 @@ class ExpertProblem(Problem):
 
     def tokens(self, start: int, stop: int) -> ExpertProblem:
         assert not self.grouped, "the ends count from the first row"
-        return self._by_token(lambda x: x.sliced(0, start, stop))
+        part = self._by_token(lambda x: x.sliced(0, start, stop))
+        return replace(part, whole_m=self.whole_m or self.m)
 
     def _by_token(self, change: Callable[[Strided], Strided]) -> ExpertProblem:
         return replace(

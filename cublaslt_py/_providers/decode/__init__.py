@@ -47,8 +47,7 @@ def _fits_tensor_cores(problem: Problem, card: Card) -> bool:
 
 def _is_faster(problem: Problem, card: Card) -> bool:
     if isinstance(problem, ExpertProblem):
-        few = problem.pairs <= MOST_UNSORTED_ROWS and not problem.batch_invariant
-        return few and _fits_tensor_cores(problem, card)
+        return _beats_routed_tiles(problem, card)
     return _beats_tiles(problem, card) if card.is_hopper else _beats_cublaslt(problem, card)
 
 
@@ -70,6 +69,16 @@ def _beats_tiles(problem: Problem, card: Card) -> bool:
     takes_16 = (bits == (16, 8) and waves <= 3) or (bits == (16, 16) and (waves > 8 or k <= 1024))
     most_rows = 16 if takes_16 else 8
     return tiny or (spreads and m <= most_rows and not problem.block_scales[0])
+
+
+def _beats_routed_tiles(problem: ExpertProblem, card: Card) -> bool:
+    a, b, scale = problem.a.dtype, problem.b.dtype, problem.block_scales[1]
+    if problem.batch_invariant or a is INT8 or not _fits_tensor_cores(problem, card):
+        return False
+    unsorted = problem.pairs <= MOST_UNSORTED_ROWS
+    if a in FP8 or (scale and scale.block[1] < 128):  # it decodes these slower than they are read
+        return unsorted and problem.used_experts * problem.n * problem.k * b.bits <= 8 * 128e6
+    return problem.rows_per_expert <= 4 and (unsorted or problem.k * b.bits >= 8192)
 
 
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:

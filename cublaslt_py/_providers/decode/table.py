@@ -12,7 +12,7 @@ from ..._kernels.launch import Launch, runs_of
 from ..._model.algo import Algo
 from ..._model.card import Card
 from ..._model.dtypes import BFLOAT16, FLOAT16, DType
-from ..._model.experts import most_tiles
+from ..._model.experts import ExpertProblem, most_tiles
 from ..._model.problem import GATES, Problem
 from ..._model.scales import Scale, is_exact_in_16_bits
 from ..._model.steps import ProviderStep
@@ -48,7 +48,7 @@ def _algo(settings: Settings) -> Algo:
 _SOURCE = Path(__file__).with_name("decode.cu")
 _STEP_BYTES = 64  # of a weight row
 _SHARED_SUMS = 96  # tiles x token tiles x warps whose sums fill a block's 48 KiB
-# Four token tiles are never offered, but tuning files hold them.
+# Four token tiles are offered only for experts.
 _GRID = itertools.product((1, 2, 3, 4), (1, 2, 4), (4, 8, 16), (1, 2, 4), (512, 2048))
 _SETTINGS = {
     _algo(s): s
@@ -79,6 +79,18 @@ _FASTEST: dict[tuple[int, int, int], _ByLoad] = {
 }
 # Where the tile kernel is faster, on all but tiny products.
 _ELSEWHERE: _ByLoad = {inf: (1, 2, 8, 4)}
+# For experts with up to 6 rows each. The key ends with whether the scales have small blocks.
+_FOR_EXPERTS: dict[tuple[int, int, bool], _ByLoad] = {
+    (16, 16, False): {2: (1, 1, 16, 4), 4: (2, 1, 8, 4), 6: (1, 1, 8, 1), inf: (2, 1, 8, 4)},
+    (16, 8, False): {2: (1, 1, 16, 4), 4: (2, 1, 8, 4), inf: (2, 1, 4, 2)},
+    (8, 8, False): {2: (1, 1, 16, 4), 4: (4, 1, 16, 1), 6: (2, 1, 4, 4), inf: (2, 1, 4, 1)},
+    (16, 4, False): {2: (1, 1, 16, 2), 4: (2, 1, 8, 2), 8: (2, 1, 4, 2), inf: (4, 1, 4, 1)},
+    (16, 4, True): {2: (1, 1, 16, 1), 4: (1, 1, 8, 1), 6: (1, 1, 4, 2), inf: (2, 1, 4, 1)},
+}
+
+
+def _at_load(by_load: _ByLoad, load: float) -> tuple[int, int, int, int]:
+    return by_load[min(most for most in by_load if most >= load)]
 
 
 def half_for(x: Strided, weights: Strided, scale: Scale | None) -> DType:
@@ -93,27 +105,43 @@ class DecodeTable:
         self.step, self.card, self.invariant = step, card, problem.batch_invariant
         self.token_tiles = 1 if step.a.rows <= 8 else 2
         self.settings = _PLAIN_SETTINGS if isinstance(step, Plain) else _SETTINGS
+        self.default = (
+            self._for_experts(problem)
+            if isinstance(problem, ExpertProblem)
+            else self._for_one_weight()
+        )
 
     def suggestions(self) -> Iterator[Algo]:
-        yield _algo(self._for_experts() if self.step.routes else self._for_one_weight())
+        yield _algo(self.default)
 
     def _for_one_weight(self) -> Settings:
         x, weights = self.step.a, self.step.b
         result_tiles = ceil_div(weights.rows, 16) * ceil_div(x.rows, 16)
         load = result_tiles / self.card.multiprocessors
         by_load = _FASTEST.get((x.dtype.bits, weights.dtype.bits, 8 * self.token_tiles), _ELSEWHERE)
-        tiles, token_tiles, warps, stages = by_load[min(most for most in by_load if most >= load)]
+        tiles, token_tiles, warps, stages = _at_load(by_load, load)
         steps = ceil_div(x.columns * weights.dtype.bits, 8 * _STEP_BYTES)
         while stages > 1 and warps * stages >= 2 * steps:  # or a short K leaves warps idle
             stages //= 2
         prefetch_bytes = 2048 if load <= 1 or (load <= 2 and steps > 128) else 512
         return Settings(tiles, token_tiles, warps, stages, prefetch_bytes)
 
-    def _for_experts(self) -> Settings:
-        each = self.step.out.rows / self.step.b.shape[0]
+    def _for_experts(self, problem: ExpertProblem) -> Settings:
+        each, scale = problem.rows_per_expert, self.step.scale_b
         if isinstance(self.step, Plain):
-            return list(self.settings.values())[each > 8 or self.invariant]
-        return Settings(2, 1 if each <= 6 else 2, 4, 2, 512)
+            return list(self.settings.values())[each > 8 or problem.batch_invariant]
+        if each > 24:
+            return Settings(4, 4, 4, 1, 512)
+        if each > 6 or problem.batch_invariant:  # K is divided alike for any number of rows
+            return Settings(4 if problem.b.dtype.bits == 4 else 2, 2, 4, 1, 512)
+        kind = problem.a.dtype.bits, problem.b.dtype.bits, bool(scale and scale.block[1] < 128)
+        by_load = _FOR_EXPERTS.get(kind, _FOR_EXPERTS[16, 4, True])
+        load = problem.used_experts * problem.n / 16 / self.card.multiprocessors
+        tiles, _, warps, stages = _at_load(by_load, load)
+        steps = ceil_div(problem.k * problem.b.dtype.bits, 8 * _STEP_BYTES)
+        while warps > 4 and warps * stages > steps:  # or a short K leaves some idle
+            warps //= 2
+        return Settings(tiles, 1, warps, stages, 512)
 
     def algorithms(self, deadline: float | None) -> list[Algo]:
         if self.step.routes:
@@ -125,7 +153,7 @@ class DecodeTable:
             return None
         if settings.tiles * settings.token_tiles * settings.warps == _SHARED_SUMS:
             return "its sums leave no shared memory for the list of rows"
-        default = self._for_experts()
+        default = self.default
         if self.invariant and (settings.warps, settings.stages) != (default.warps, default.stages):
             return "it divides K in another way than the default, and batch_invariant is True"
         return None

@@ -81,9 +81,8 @@ def _copying_pays(problem: ExpertProblem) -> bool:
     """Gathering takes shared memory's time from products that read both their operands there."""
     if FORCE[0] is not None:
         return FORCE[0] and not problem.grouped
-    a, busy = problem.a.dtype, problem.pairs >= 128 * problem.experts
-    wide = problem.n * a.itemsize >= 3072
-    return busy and wide and a.bits == problem.b.dtype.bits and not problem.grouped
+    large = problem.rows_per_expert >= 192 and problem.n >= 4096
+    return large and problem.b.dtype in HALVES and not problem.grouped
 
 
 _NEEDS = (

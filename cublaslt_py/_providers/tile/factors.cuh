@@ -197,6 +197,6 @@ struct SpanScales {
       if (present<BlockScaleA>) scale *= tokens[JOINED && GATED ? lower : 0][i / 4 * 2 + i % 2];
       sums[i] += own[i] * scale;
     }
-    if (SERVES_ALL_TILES) pin(sums);  // or these are put off until among the next tile's wgmmas
+    if (ROUTED) pin(sums);  // or these are put off until among the next tile's wgmmas
   }
 };

@@ -12,19 +12,23 @@ from ..._kernels.launch import Launch, runs_of
 from ..._model.algo import Algo
 from ..._model.card import Card
 from ..._model.dtypes import INT8
-from ..._model.experts import most_tiles
+from ..._model.experts import ExpertProblem, most_tiles
 from ..._model.problem import Problem
 from ..._model.rows import BAND_ROWS, typical_rows
 from ..._model.strided import VECTOR_BYTES, Strided, ceil_div, round_up
 from .estimate import Array, Costs, Sizes, cycles, fields_of
+from .experts import routed_costs
 from .form import Form, Tile
 from .settings import Settings, settings_for
 
 _SOURCE = Path(__file__).with_name("tile.cu")
 _PREFETCH_BYTES = 256  # of each weight row
+TURNS = [True]
 
 
 def _estimates(form: Form, sizes: Sizes, splits: bool) -> Array:
+    if form.routed:
+        return routed_costs(form, sizes)
     fields = fields_of(form)
     allowed = fields.split <= (np.ceil(sizes.k / fields.step) if splits else 1)
     return np.where(allowed, cycles(form, sizes, Costs()), np.inf)
@@ -47,20 +51,18 @@ class TileTable:
         self.settings, self.splits = settings_for(self.form), not problem.batch_invariant
         x, width = step.a, 4 if runs_of(step.out, 4) == "whole_and_aligned" else 1
         product = x.rows, step.b.rows, x.columns, math.prod(x.batch)
-        if step.routes:
-            each = step.out.rows / step.routes.experts
-            used = math.ceil(step.routes.experts * -math.expm1(-each))
-            product = math.ceil(each + 2 * math.sqrt(each)), step.b.rows, x.columns, used
+        if isinstance(problem, ExpertProblem):
+            product = problem.typical_pairs, problem.n, problem.k, problem.experts
         self.sizes = Sizes(*product, card.multiprocessors, width)
 
     def suggestions(self) -> Iterator[Algo]:
-        sizes = self.sizes._replace(m=typical_rows(round_up(self.sizes.m, 8)))
-        yield _fastest(self.form, sizes, self.splits)
+        m = self.sizes.m if self.form.routed else typical_rows(round_up(self.sizes.m, 8))
+        yield _fastest(self.form, self.sizes._replace(m=m), self.splits)
 
     def algorithms(self, deadline: float | None) -> list[Algo]:
         """Of the sizes of tile that need equally many for M, the smallest alone."""
         sizes = sorted({x.tokens for x in self.settings.values()}, reverse=True)
-        useful = {ceil_div(self.step.a.rows, size): size for size in sizes}.values()
+        useful = {ceil_div(self.sizes.m, size): size for size in sizes}.values()
         listed = (algo for algo, x in self.settings.items() if x.tokens in useful)
         return sorted((algo for algo in listed if self.cycles(algo) < np.inf), key=self.cycles)
 
@@ -98,6 +100,12 @@ class TileTable:
             "Sum": "float32" if form.scales_sums else product,
             "SCALES_SUMS": form.scales_sums,
             "ONE_BLOCK": _is_in_one_block(step, settings),
+            "TAKES_TURNS": TURNS[0]
+            and form.routed
+            and form.scales_sums
+            and not form.decodes
+            and settings.tokens >= 48
+            and settings.groups > 1,
             "REPEATS": form.repeats,
             "WHOLE_ZERO": form.whole_zero,
             "BATCHED": bool(step.b.batch),
@@ -137,7 +145,7 @@ class TileTable:
             )
             down = ceil_div(rows, routes.experts * settings.tokens)
             launch.words |= {"token_tiles": down, "band": down}
-            if 2 * sizes.batches <= routes.experts:  # most guesses would be wrong
+            if rows < routes.experts:  # most guesses would be wrong
                 launch.words["prefetch_steps"] = 0
         else:
             launch.set_rows = partial(_set_rows, settings, self.sizes)

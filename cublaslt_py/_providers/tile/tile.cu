@@ -19,6 +19,7 @@
 //   UNIT                 an expert's tile is multiplied for the multiple of this that it needs
 //   GATHERS              whether x's rows are taken in the routes' order, and not as they lie
 //   ONE_BLOCK            whether one block of scales covers a warpgroup's rows, or each half's
+//   TAKES_TURNS          whether the groups start their wgmmas one after another
 //   FOLDED               whether the weights' map has a gate's halves as an axis
 //   BATCHED, WIDTH       whether there are batches; the columns of out that a thread writes at once
 //   BLOCKS, REGISTERS, PRODUCER_REGISTERS, SHARED_BYTES   how a multiprocessor is divided
@@ -131,6 +132,21 @@ struct Heights {
   }
 };
 
+// Groups that start their wgmmas together also scale their sums together, while the tensor cores
+// idle. So they take turns, unless some of them sit the tile out.
+struct Baton {
+  int group;
+  bool used;
+
+  __device__ void take() const {
+    if (TAKES_TURNS) wait_for_group(BATON_BARRIER + group, used);
+  }
+
+  __device__ void pass() const {
+    if (TAKES_TURNS) signal_group(BATON_BARRIER + (group + 1 < GROUPS ? group + 1 : 0), used);
+  }
+};
+
 template <class A, class B>
 __device__ auto& first_if_scaling_sums(A& a, B& b) {
   if constexpr (SCALES_SUMS) {
@@ -144,12 +160,12 @@ __device__ auto& first_if_scaling_sums(A& a, B& b) {
 // wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
 // and it is the stage before that is `done` with.
 template <class AnyOf, class Done>
-__device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
+__device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, Baton baton,
                                          int first, uint32 round, uint32 tokens, SpanScales& scales,
                                          Product (&span_sums)[AnyOf::HIGHEST / 2], Sums<Sum>& sums,
                                          Done done) {
   const Descriptor x(stage.x);
-  const int tile = group * TILES + first;
+  const int tile = baton.group * TILES + first;
   Chunk<> chunk, next;
   next.load(stage, factors, round, tile, 0);
 #pragma unroll
@@ -170,6 +186,7 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
         if (afresh && (first == 0 || !SpanScales::SERVES_ALL_TILES)) {
           scales.read<HEIGHT>(factors, k / SPAN, tile);  // later, it would queue behind the wgmmas
         }
+        if (afresh) baton.take();
         if (k == start || afresh) begin_products();
 #pragma unroll
         for (int t = 0; t < TOGETHER; ++t) {
@@ -179,6 +196,7 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
         }
         if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
           end_products();
+          baton.pass();
           wait_for_products<0>();
           if (k + DEPTH == STEP && first == TILES - 1) done();
           scales.add<HEIGHT>(height.part_of(sums[first]), height.part_of(span_sums));
@@ -197,7 +215,9 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
   Turn turn;
   Outbox outbox(in, shared, group);
   const uint32 pace = (TOKENS + job.steps - 1) / job.steps;
+  Baton{group, group == GROUPS - 1}.pass();
   while (true) {
+    const Baton baton{group, schedule.helpers == 1};
     Sums<Sum> sums = {};
     uint32 previous = 0;
     if (!SCALES_SUMS) pin(sums);
@@ -217,7 +237,7 @@ __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared&
         Product span_sums[decltype(heights)::HIGHEST / 2];
 #pragma unroll
         for (int first = 0; first < TILES; first += TOGETHER) {
-          multiply<decltype(heights)>(shared.stages[turn.stage], factors, group, first, round,
+          multiply<decltype(heights)>(shared.stages[turn.stage], factors, baton, first, round,
                                       job.routed_tokens, scales, span_sums, sums, done);
         }
       };
