@@ -28,12 +28,15 @@ constexpr bool SPLITS_X = same<X, float16> && same<Half, bfloat16>;
 constexpr bool SCALES_EXACTLY = SCALE_HAS_BIAS || same<BlockScaleB, float8_e8m0fnu>;
 constexpr bool IS_COARSE = same<Out, bfloat16> || sizeof(Out) == 1;
 constexpr int WEIGHT_PARTS = SCALES_WEIGHTS && !SCALES_EXACTLY && !IS_COARSE ? 2 : 1;
-// Left to itself, ptxas puts some loads of 4-bit integers off until others have arrived.
+// Left to itself, ptxas puts some loads off until others have arrived: those of 4-bit integers,
+// and with routes any.
 constexpr int LOADED_WORDS = STAGES * (4 * LANE_ROWS + TOKEN_TILES * LANE_VALUES / 2);
-constexpr bool LOADS_FIRST =
-    is_integer<Weight> && bits_of<Weight> == 4 && TILES * STAGES > 1 && LOADED_WORDS <= 128;
+constexpr bool IS_4_BIT = bits_of<Weight> == 4;
+constexpr bool LOADS_FIRST = ((ROUTED && !SCALES_WEIGHTS) || (is_integer<Weight> && IS_4_BIT)) &&
+                             TILES * STAGES > 1 && LOADED_WORDS <= 128;
 // Where those loads fit in 32 registers, all else nearly does, and a multiprocessor holds 32 warps.
-constexpr bool IS_LEAN = LOADS_FIRST && LOADED_WORDS <= 32 && TILES * TOKEN_TILES <= 2 && !SPLITS_X;
+constexpr bool IS_LEAN =
+    LOADS_FIRST && IS_4_BIT && LOADED_WORDS <= 32 && TILES * TOKEN_TILES <= 2 && !SPLITS_X;
 constexpr int LEAST_BLOCKS = IS_LEAN ? 32 / WARPS : 0;
 
 static_assert(is_half<Half> && bits_of<Weight> <= bits_of<X> && bits_of<X> <= 16);
@@ -126,6 +129,7 @@ struct Stage {
   Scales::Held scales;
   Zeros::Held zeros;
   Packed<X, LANE_VALUES> x[TOKEN_TILES];
+  BlockScaleA token_scales[TOKEN_TILES][2];  // with routes, where they are read with the rest
 
   // The values from k + ahead on. A constant `ahead` becomes part of each load's instruction.
   __device__ void load(const Arguments& in, const Lane& lane, uint32 k, int ahead) {
@@ -145,6 +149,10 @@ struct Stage {
   __device__ void load_shared(const Arguments& in, const Lane& lane, uint32 step) {
     lane.scales.load_shared(scales, in.block_scale_b, step);
     lane.zeros.load_shared(zeros, in.zero_b, step);
+#pragma unroll
+    for (int i = 0; ROUTED && present<BlockScaleA> && i < 2 * TOKEN_TILES; ++i) {
+      token_scales[i / 2][i % 2] = token_scale(in, lane, step, i / 2, i % 2);
+    }
   }
 
   __device__ void add_to(Sums& sums, const Arguments& in, const Lane& lane, uint32 step) const {
@@ -175,6 +183,13 @@ struct Stage {
   }
 
  private:
+  __device__ static BlockScaleA token_scale(const Arguments& in, const Lane& lane, uint32 step,
+                                            int t, int e) {
+    const uint32 token = lane.corner.x_row(in, 8 * t + threadIdx.x % 4 * 2 + e);
+    return in.block_scale_a
+        .data[in.block_scale_a.index({}, token >> A_ROW_SHIFT, step >> A_COLUMN_SHIFT)];
+  }
+
   __device__ Pair unscaled_pair(int r, int i, Pair addend) const {
     constexpr int per_word = 16 / bits_of<Weight>;
     const uint32 word = weights[r][i / per_word];
@@ -233,9 +248,8 @@ struct Stage {
 #pragma unroll
     for (int i = 0; i < TOKEN_TILES * 4; ++i) {
       const int t = i / 4, e = i % 4;
-      const uint32 token = lane.corner.x_row(in, 8 * t + threadIdx.x % 4 * 2 + e % 2);
-      const int64 index = in.block_scale_a.index({}, token >> A_ROW_SHIFT, step >> A_COLUMN_SHIFT);
-      const float scale_a = present<BlockScaleA> ? value_or(in.block_scale_a.data[index], 1) : 1;
+      const float scale_a =
+          value_or(ROUTED ? token_scales[t][e % 2] : token_scale(in, lane, step, t, e % 2), 1);
 #pragma unroll
       for (int tile = 0; tile < TILES; ++tile) {
         const float scale_b = SCALES_WEIGHTS ? 1 : step_scales[2 * tile + e / 2];

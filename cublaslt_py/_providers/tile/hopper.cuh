@@ -58,17 +58,6 @@ __device__ inline void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// The halves of a barrier between two warpgroups, if it is `used`.
-__device__ inline void wait_for_group(int name, bool used) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p bar.sync %0, 256; }" ::"r"(name),
-               "r"(int{used}));
-}
-
-__device__ inline void signal_group(int name, bool used) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p bar.arrive %0, 256; }" ::"r"(name),
-               "r"(int{used}));
-}
-
 // Of the cluster's threads that have not exited. It hands over only what was published.
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

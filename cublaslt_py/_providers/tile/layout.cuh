@@ -16,8 +16,8 @@ constexpr int X_BOXES = STEP * sizeof(X) / 128, ROW_BYTES = STEP * bits_of<Weigh
 constexpr int TOGETHER = SCALES_SUMS ? 1 : TILES;
 constexpr bool SCATTERS = present<Order>;  // the rows of out
 constexpr int SPANS = STEP / SPAN, CLUSTER = SPLIT * SHARE;
-// For sync_threads: one for all consumers, then two sets with one for each warpgroup.
-constexpr int CONSUMERS_BARRIER = 1, GROUP_BARRIER = 2, BATON_BARRIER = GROUP_BARRIER + GROUPS;
+// For sync_threads: one for all consumers, then one for each warpgroup.
+constexpr int CONSUMERS_BARRIER = 1, GROUP_BARRIER = 2;
 
 constexpr bool HAS_ZERO = present<ZeroB> || HOST_ZERO;
 constexpr bool HAS_FRACTION = HAS_ZERO && !WHOLE_ZERO;

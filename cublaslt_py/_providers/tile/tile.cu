@@ -19,7 +19,6 @@
 //   UNIT                 an expert's tile is multiplied for the multiple of this that it needs
 //   GATHERS              whether x's rows are taken in the routes' order, and not as they lie
 //   ONE_BLOCK            whether one block of scales covers a warpgroup's rows, or each half's
-//   TAKES_TURNS          whether the groups start their wgmmas one after another
 //   FOLDED               whether the weights' map has a gate's halves as an axis
 //   BATCHED, WIDTH       whether there are batches; the columns of out that a thread writes at once
 //   BLOCKS, REGISTERS, PRODUCER_REGISTERS, SHARED_BYTES   how a multiprocessor is divided
@@ -132,21 +131,6 @@ struct Heights {
   }
 };
 
-// Groups that start their wgmmas together also scale their sums together, while the tensor cores
-// idle. So they take turns, unless some of them sit the tile out.
-struct Baton {
-  int group;
-  bool used;
-
-  __device__ void take() const {
-    if (TAKES_TURNS) wait_for_group(BATON_BARRIER + group, used);
-  }
-
-  __device__ void pass() const {
-    if (TAKES_TURNS) signal_group(BATON_BARRIER + (group + 1 < GROUPS ? group + 1 : 0), used);
-  }
-};
-
 template <class A, class B>
 __device__ auto& first_if_scaling_sums(A& a, B& b) {
   if constexpr (SCALES_SUMS) {
@@ -159,13 +143,13 @@ __device__ auto& first_if_scaling_sums(A& a, B& b) {
 // Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
 // wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
 // and it is the stage before that is `done` with.
-template <class AnyOf, class Done>
-__device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, Baton baton,
+template <class AnyOf, class Done, class Chores>
+__device__ __forceinline__ void multiply(const Stage& stage, const Factors& factors, int group,
                                          int first, uint32 round, uint32 tokens, SpanScales& scales,
                                          Product (&span_sums)[AnyOf::HIGHEST / 2], Sums<Sum>& sums,
-                                         Done done) {
+                                         Done done, Chores chores) {
   const Descriptor x(stage.x);
-  const int tile = baton.group * TILES + first;
+  const int tile = group * TILES + first;
   Chunk<> chunk, next;
   next.load(stage, factors, round, tile, 0);
 #pragma unroll
@@ -183,10 +167,11 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
       for (int k = start; k < start + CHUNK; k += DEPTH) {
         const bool afresh = SCALES_SUMS && k % SPAN == 0;
         const int byte = k * sizeof(X);
-        if (afresh && (first == 0 || !SpanScales::SERVES_ALL_TILES)) {
-          scales.read<HEIGHT>(factors, k / SPAN, tile);  // later, it would queue behind the wgmmas
-        }
-        if (afresh) baton.take();
+        const auto read_scales = [&] {
+          if (first == 0 || !SpanScales::SERVES_ALL_TILES)
+            scales.read<HEIGHT>(factors, k / SPAN, tile);
+        };
+        if (afresh && !(OVERLAPS & 1)) read_scales();  // later, it would queue behind the wgmmas
         if (k == start || afresh) begin_products();
 #pragma unroll
         for (int t = 0; t < TOGETHER; ++t) {
@@ -196,9 +181,12 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
         }
         if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
           end_products();
-          baton.pass();
+          const bool is_last = k + DEPTH == STEP && first == TILES - 1;
+          if (OVERLAPS & 1) __syncwarp();  // or these would come before the last wgmma
+          if (OVERLAPS & 1) read_scales();
+          if (OVERLAPS & 2 && is_last) chores();
           wait_for_products<0>();
-          if (k + DEPTH == STEP && first == TILES - 1) done();
+          if (is_last) done();
           scales.add<HEIGHT>(height.part_of(sums[first]), height.part_of(span_sums));
         } else if (k + DEPTH == start + CHUNK) {
           end_products();
@@ -210,46 +198,60 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
   }
 }
 
+// All of a job's steps. `previous` becomes the last one's stage.
+template <class AnyOf>
+__device__ __forceinline__ void take_steps(const Job& job, Shared& shared, int group, Turn& turn,
+                                           uint32& previous, Outbox& outbox, uint32 pace,
+                                           Sums<Sum>& sums) {
+  constexpr bool DOES_CHORES_EARLY = OVERLAPS & 2;
+  if (DOES_CHORES_EARLY) shared.full[turn.stage].wait(turn.parity);
+  __builtin_assume(job.steps > 0);
+#pragma unroll 1
+  for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
+    if (!DOES_CHORES_EARLY) shared.full[turn.stage].wait(turn.parity);
+    const Factors& factors = shared.factors[turn.stage];
+    uint32 round = 0;
+    const auto done = [&] {
+      const bool taken = SCALES_SUMS || (step > 0 && round == 0);
+      release(shared.empty[SCALES_SUMS ? turn.stage : previous], taken);
+    };
+    const auto chores = [&] {
+      if (PERSISTENT) outbox.send((step + 1) * pace);
+      Turn next = turn;
+      if (step + 1 < job.steps) next.advance();
+      if (DOES_CHORES_EARLY) shared.full[next.stage].wait(next.parity);
+    };
+    const uint32 rounds = REPEATS ? factors.rounds : 1;
+    SpanScales scales;
+    Product span_sums[AnyOf::HIGHEST / 2];
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int first = 0; first < TILES; first += TOGETHER) {
+        multiply<AnyOf>(shared.stages[turn.stage], factors, group, first, round, job.routed_tokens,
+                        scales, span_sums, sums, done, chores);
+      }
+    } while (REPEATS && __any_sync(~0U, ++round < rounds));
+    if (!DOES_CHORES_EARLY) chores();
+  }
+}
+
 __device__ void consume(const Arguments& in, Schedule schedule, Job job, Shared& shared,
                         int group) {
   Turn turn;
   Outbox outbox(in, shared, group);
   const uint32 pace = (TOKENS + job.steps - 1) / job.steps;
-  Baton{group, group == GROUPS - 1}.pass();
   while (true) {
-    const Baton baton{group, schedule.helpers == 1};
     Sums<Sum> sums = {};
     uint32 previous = 0;
-    if (!SCALES_SUMS) pin(sums);
-    __builtin_assume(job.steps > 0);
-#pragma unroll 1
-    for (uint32 step = 0; step < job.steps; ++step, previous = turn.stage, turn.advance()) {
-      shared.full[turn.stage].wait(turn.parity);
-      const Factors& factors = shared.factors[turn.stage];
-      uint32 round = 0;
-      const auto done = [&] {
-        const bool taken = SCALES_SUMS || (step > 0 && round == 0);
-        release(shared.empty[SCALES_SUMS ? turn.stage : previous], taken);
-      };
-      const uint32 rounds = REPEATS ? factors.rounds : 1;
-      const auto multiply_tiles = [&](auto heights) {
-        SpanScales scales;
-        Product span_sums[decltype(heights)::HIGHEST / 2];
-#pragma unroll
-        for (int first = 0; first < TILES; first += TOGETHER) {
-          multiply<decltype(heights)>(shared.stages[turn.stage], factors, baton, first, round,
-                                      job.routed_tokens, scales, span_sums, sums, done);
-        }
-      };
-#pragma unroll 1
-      do {
-        if constexpr (SCALES_SUMS) {
-          Heights<>::fit(job.routed_tokens, multiply_tiles);
-        } else {
-          multiply_tiles(Heights<>{});
-        }
-      } while (REPEATS && __any_sync(~0U, ++round < rounds));
-      if (PERSISTENT) outbox.send((step + 1) * pace);
+    const auto take_all = [&](auto heights) {
+      take_steps<decltype(heights)>(job, shared, group, turn, previous, outbox, pace, sums);
+    };
+    if constexpr (SCALES_SUMS) {
+      Heights<>::fit(job.routed_tokens, take_all);
+    } else {
+      pin(sums);
+      take_all(Heights<>{});
     }
     if constexpr (PERSISTENT) {
       TileTerms terms(in, job, group);
