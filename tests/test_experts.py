@@ -155,7 +155,24 @@ def test_every_token_to_one_expert_twice(backend, inputs, tokens):
     check(backend, experts=np.full((tokens, 2), 3, np.int32), **call)
 
 
-@pytest.mark.parametrize("experts", [1, 60, 512])
+@pytest.mark.parametrize("combined", [False, True])
+def test_a_wide_layer_with_busy_experts_has_its_rows_copied(backend, inputs, combined):
+    rows = (230, 2) if combined else (230,)
+    call = {"x": inputs.values((*rows, 72), "bf16"), **layer(inputs, shape=(2, 4096, 72))}
+    call |= {"experts": choices(inputs, 230, 2, 3), "scale_a": inputs.scales((*rows, 1))}
+    check(backend, **call, **{"combine": inputs.values((230, 2))} if combined else {})
+    assert backend.provider != "tile" or backend.steps[0].copy
+
+
+@pytest.mark.parametrize("width", [256, 200])
+def test_a_gate_on_fp8_blocks_with_busy_experts(backend, inputs, width):
+    call = operands(inputs, "FP8 blocks", (4000,))
+    call |= layer(inputs, "e4m3", (128, 128), "fp32", shape=(20, 2 * width, K))
+    ids = (20 * inputs.generator.random((4000, 1)) ** 2).astype(np.int32)
+    check(backend, experts=ids, epilogue="swiglu", **call)
+
+
+@pytest.mark.parametrize("experts", [1, 60, 512, 4096])
 def test_any_number_of_experts(backend, inputs, experts):
     call = {"x": inputs.values((130, 64), "bf16"), **layer(inputs, shape=(experts, 16, 64))}
     check(backend, experts=choices(inputs, 130, 2, experts), **call)

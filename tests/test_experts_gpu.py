@@ -87,6 +87,30 @@ def test_each_size_of_tile_on_uneven_experts(torch, integers, weights):
         assert torch.equal(lt.routed_linear(x, weight, ids, algo=algo), expected), algo
 
 
+@pytest.mark.parametrize("call", ["gathered", "grouped"])
+def test_each_shape_of_block_on_fp8_with_block_scales(torch, integers, call):
+    counts = torch.tensor([0, 5, 33, 97, 150, 300, 411] * 3, device="cuda")
+    ids = torch.repeat_interleave(counts).view(-1, 1)
+    x, weight = integers(-2, 3, len(ids), 384), integers(-2, 3, len(counts), 2304, 384)
+    scale_a, scale_b = (
+        2 ** integers(0, 3, *shape, 3, dtype=torch.float32) for shape in [(len(ids),), (21, 18)]
+    )
+    real_x, real_weight = (
+        x * scale_a.repeat_interleave(128, 1),
+        weight * scale_b.repeat_interleave(128, 1).repeat_interleave(128, 2),
+    )
+    expected = by_torch(real_x, real_weight, ids).bfloat16()
+    function, indices = lt.routed_linear, ids
+    if call == "grouped":
+        function, indices, expected = lt.grouped_linear, counts.cumsum(0), expected[:, 0]
+    arrays = x.to(torch.float8_e4m3fn), weight.to(torch.float8_e4m3fn), indices
+    scales = {"scale_a": scale_a, "scale_b": scale_b}
+    listed = lt.plan_for(function, *arrays, **scales).algorithms()
+    shapes = {(a.tile.split("x")[0], a.inner_shape, a.cluster): a for a in reversed(listed)}
+    for algo in list(shapes.values())[-8:]:
+        assert torch.equal(function(*arrays, **scales, algo=algo), expected), algo
+
+
 def test_cublaslt_is_refused_by_name(normal, integers, torch):
     x, weight, ids = normal(64, 64), normal(2, 64, 64), integers(0, 2, 64, 1, dtype=torch.int32)
     with pytest.raises(lt.ArgumentError, match="cublaslt needs one weight matrix"):

@@ -8,12 +8,13 @@ from support.backends import CARDS, Simulated, planned
 from support.experts import check
 
 import cublaslt_py as lt
-from cublaslt_py import _slices
+from cublaslt_py import _runtime, _slices
 from cublaslt_py._kernels import compiler
 from cublaslt_py._model import dtypes
 from cublaslt_py._model.arguments import Arguments
 from cublaslt_py._model.strided import Strided
 from cublaslt_py._operations.experts import ROUTED
+from cublaslt_py._plan import build
 
 X, WEIGHT = np.ones((6, 32), np.float16), np.ones((4, 16, 32), np.float16)
 IDS, ENDS = np.zeros((6, 2), np.int32), np.int32([1, 2, 3, 6])
@@ -136,6 +137,18 @@ def test_scratch_is_at_most_the_bound_and_one_copy_of_the_routed_rows(tokens, dt
     assert recipe.scratch_bytes <= (256 << 20) + tokens * 8 * 2048 * 2
     assert sum(step.out.rows for step in recipe.steps if step.kind == "combine") == tokens
     assert dtype == "fp16" or len(recipe.steps) == 3
+
+
+def test_each_part_is_sorted_for_its_own_tiles_with_any_algorithm(monkeypatch):
+    monkeypatch.setattr(_runtime, "card", lambda device: CARDS["hopper"])
+    sizes = {"experts": 160, "hidden": 5120, "inner": 1536}
+    plan = build(ROUTED, product(("fp16", "fp16", None, None, False), 4872, True, **sizes))
+    for algo in plan.algorithms():
+        launches = plan._with(algo)._launches
+        heights = [x.words["height"] for x in launches if x.path.stem == "sort"]
+        assert heights == [int(algo.tile.split("x")[1])] * 2
+        tiles = [x.parameters["TOKENS"] for x in launches if x.path.stem == "tile"]
+        assert tiles == heights or algo.provider == "decode"
 
 
 def test_tokens_in_parts(backend, inputs, monkeypatch):

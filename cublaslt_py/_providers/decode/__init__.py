@@ -77,7 +77,8 @@ def _beats_routed_tiles(problem: ExpertProblem, card: Card) -> bool:
         return False
     unsorted = problem.pairs <= MOST_UNSORTED_ROWS
     if a in FP8 or (scale and scale.block[1] < 128):  # it decodes these slower than they are read
-        return unsorted and problem.used_experts * problem.n * problem.k * b.bits <= 8 * 128e6
+        read_bytes = problem.used_experts * problem.n * problem.k * b.bits / 8
+        return read_bytes <= 128e6 and (problem.pairs <= 8 if a in FP8 else unsorted)
     return problem.rows_per_expert <= 4 and (unsorted or problem.k * b.bits >= 8192)
 
 

@@ -81,11 +81,11 @@ _FASTEST: dict[tuple[int, int, int], _ByLoad] = {
 _ELSEWHERE: _ByLoad = {inf: (1, 2, 8, 4)}
 # For experts with up to 6 rows each. The key ends with whether the scales have small blocks.
 _FOR_EXPERTS: dict[tuple[int, int, bool], _ByLoad] = {
-    (16, 16, False): {2: (1, 1, 16, 4), 4: (2, 1, 8, 4), 6: (1, 1, 8, 1), inf: (2, 1, 8, 4)},
+    (16, 16, False): {4: (2, 1, 8, 4), 6: (1, 1, 8, 1), 32: (1, 1, 4, 4), inf: (1, 1, 8, 4)},
     (16, 8, False): {2: (1, 1, 16, 4), 4: (2, 1, 8, 4), inf: (2, 1, 4, 2)},
-    (8, 8, False): {2: (1, 1, 16, 4), 4: (4, 1, 16, 1), 6: (2, 1, 4, 4), inf: (2, 1, 4, 1)},
+    (8, 8, False): {2: (1, 1, 16, 2), 4: (2, 1, 8, 2), 6: (2, 1, 4, 4), inf: (2, 1, 4, 1)},
     (16, 4, False): {2: (1, 1, 16, 2), 4: (2, 1, 8, 2), 8: (2, 1, 4, 2), inf: (4, 1, 4, 1)},
-    (16, 4, True): {2: (1, 1, 16, 1), 4: (1, 1, 8, 1), 6: (1, 1, 4, 2), inf: (2, 1, 4, 1)},
+    (16, 4, True): {2: (1, 1, 16, 1), 4: (1, 1, 8, 1), 6: (1, 1, 4, 2), inf: (1, 1, 4, 1)},
 }
 
 
@@ -139,8 +139,8 @@ class DecodeTable:
         load = problem.used_experts * problem.n / 16 / self.card.multiprocessors
         tiles, _, warps, stages = _at_load(by_load, load)
         steps = ceil_div(problem.k * problem.b.dtype.bits, 8 * _STEP_BYTES)
-        while warps > 4 and warps * stages > steps:  # or a short K leaves some idle
-            warps //= 2
+        while 2 * warps * stages > steps and (warps > 4 or stages > 2):  # or some would idle
+            warps, stages = (warps // 2, stages) if warps > 4 else (warps, stages // 2)
         return Settings(tiles, 1, warps, stages, 512)
 
     def algorithms(self, deadline: float | None) -> list[Algo]:

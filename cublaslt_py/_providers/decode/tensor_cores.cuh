@@ -60,7 +60,7 @@ template <class T, int ROW_SHIFT, int COLUMN_SHIFT>
 struct Grid {
   static constexpr bool COVERS_STEP = COLUMN_SHIFT >= 7;
   // The four lanes that share rows each load for one row in four, which leaves registers for zeros.
-  static constexpr bool SHARED = COVERS_STEP && (bits_of<Weight> == 4 || present<ZeroB>);
+  static constexpr bool SHARED = COVERS_STEP && (IS_4_BIT || present<ZeroB> || ROUTED);
   static constexpr int HELD = SHARED ? (LANE_ROWS + 3) / 4 : LANE_ROWS;
   static constexpr int PER_LOAD = present<T> && LANE_VALUES >> COLUMN_SHIFT > 1 ? 2 : 1;
   using Held = Packed<T, PER_LOAD>[HELD];

@@ -74,13 +74,8 @@ def _can_gather(problem: ExpertProblem) -> bool:
     return problem.k > 0 and problem.k * problem.a.dtype.itemsize % VECTOR_BYTES == 0
 
 
-FORCE = [None]
-
-
 def _copying_pays(problem: ExpertProblem) -> bool:
     """Gathering takes shared memory's time from products that read both their operands there."""
-    if FORCE[0] is not None:
-        return FORCE[0] and not problem.grouped
     large = problem.rows_per_expert >= 192 and problem.n >= 4096
     return large and problem.b.dtype in HALVES and not problem.grouped
 

@@ -12,7 +12,7 @@ _LEAST_BUSY_HEIGHT = 64  # below which the time goes into reading or decoding th
 _SHAPES = ((2, 2), (4, 1), (3, 1), (2, 1), (1, 1))
 _TIMES = {
     "reading": (1, 1.005, 1.01, 1.02, 1.05),
-    "decoding": (1, 1.01, 1, 1.07, 1.4),
+    "decoding": (1.005, 1, 1, 1.07, 1.4),
     "busy, decoding": (1.03, 1.01, 1, 1.09, 1.6),
     "busy, scaling sums": (1, 1.05, 1.08, 1.17, 1.7),
     "busy, gathering": (1, 1.02, 1.04, 1.2, 1.6),

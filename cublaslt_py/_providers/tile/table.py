@@ -23,7 +23,6 @@ from .settings import Settings, settings_for
 
 _SOURCE = Path(__file__).with_name("tile.cu")
 _PREFETCH_BYTES = 256  # of each weight row
-TURNS = [3, 0]
 
 
 def _estimates(form: Form, sizes: Sizes, splits: bool) -> Array:
@@ -100,7 +99,6 @@ class TileTable:
             "Sum": "float32" if form.scales_sums else product,
             "SCALES_SUMS": form.scales_sums,
             "ONE_BLOCK": _is_in_one_block(step, settings),
-            "OVERLAPS": (TURNS[0] if form.routed else TURNS[1]) * form.scales_sums,
             "REPEATS": form.repeats,
             "WHOLE_ZERO": form.whole_zero,
             "BATCHED": bool(step.b.batch),

@@ -140,6 +140,9 @@ __device__ auto& first_if_scaling_sums(A& a, B& b) {
   }
 }
 
+// A group that waits for each span's wgmmas can send results and await the next stage meanwhile.
+constexpr bool DOES_CHORES_EARLY = ROUTED && SCALES_SUMS;
+
 // Multiplies one stage, for the tiles from the group's `first` on that go together. While a chunk's
 // wgmmas run, the next is decoded. Unless their sums are to be scaled, the last are left running,
 // and it is the stage before that is `done` with.
@@ -167,11 +170,9 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
       for (int k = start; k < start + CHUNK; k += DEPTH) {
         const bool afresh = SCALES_SUMS && k % SPAN == 0;
         const int byte = k * sizeof(X);
-        const auto read_scales = [&] {
-          if (first == 0 || !SpanScales::SERVES_ALL_TILES)
-            scales.read<HEIGHT>(factors, k / SPAN, tile);
-        };
-        if (afresh && !(OVERLAPS & 1)) read_scales();  // later, it would queue behind the wgmmas
+        if (afresh && (first == 0 || !SpanScales::SERVES_ALL_TILES)) {
+          scales.read<HEIGHT>(factors, k / SPAN, tile);  // later, it would queue behind the wgmmas
+        }
         if (k == start || afresh) begin_products();
 #pragma unroll
         for (int t = 0; t < TOGETHER; ++t) {
@@ -182,9 +183,7 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
         if (SCALES_SUMS && (k + DEPTH) % SPAN == 0) {
           end_products();
           const bool is_last = k + DEPTH == STEP && first == TILES - 1;
-          if (OVERLAPS & 1) __syncwarp();  // or these would come before the last wgmma
-          if (OVERLAPS & 1) read_scales();
-          if (OVERLAPS & 2 && is_last) chores();
+          if (DOES_CHORES_EARLY && is_last) chores();
           wait_for_products<0>();
           if (is_last) done();
           scales.add<HEIGHT>(height.part_of(sums[first]), height.part_of(span_sums));
@@ -203,7 +202,6 @@ template <class AnyOf>
 __device__ __forceinline__ void take_steps(const Job& job, Shared& shared, int group, Turn& turn,
                                            uint32& previous, Outbox& outbox, uint32 pace,
                                            Sums<Sum>& sums) {
-  constexpr bool DOES_CHORES_EARLY = OVERLAPS & 2;
   if (DOES_CHORES_EARLY) shared.full[turn.stage].wait(turn.parity);
   __builtin_assume(job.steps > 0);
 #pragma unroll 1
