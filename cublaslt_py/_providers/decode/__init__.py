@@ -126,6 +126,8 @@ def _takes_zero(problem: Problem, zero: Zero, values_per_load: int) -> bool:
 
 
 _NEEDS = "few rows, no batch_invariant, whole zero points, and aligned weights stored (N, K)"
-PROVIDER = Provider("decode", _add_steps, DecodeTable, _can_run, _is_faster, _NEEDS, True)
+PROVIDER = Provider(
+    "decode", _add_steps, DecodeTable, _can_run, _is_faster, _NEEDS, takes_experts=True
+)
 # Experts that no other provider takes.
 AT_ANY_SIZE = PROVIDER._replace(should_run=lambda problem, _: isinstance(problem, ExpertProblem))

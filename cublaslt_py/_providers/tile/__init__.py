@@ -52,9 +52,8 @@ def _keeps_rows_invariant(problem: Problem) -> bool:
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
     a, reason = problem.a, "the whole formula, on weights as they are stored"
     if isinstance(problem, ExpertProblem):
-        return add_routed(
-            Tile, reason, problem, recipe, _is_readable, copies=_copying_pays(problem)
-        )
+        copies = _copying_pays(problem)
+        return add_routed(Tile, reason, problem, recipe, _is_readable, copies=copies)
     if not _is_readable(a):
         why = f"the copy engine needs {a.slot}'s rows dense and aligned to 16 bytes"
         a = recipe.packed(why, a, a.dtype, a.shape[-2:])

@@ -128,21 +128,17 @@ class TileTable:
         across = ceil_div(weights.rows, settings.rows * settings.share)
         launch.words |= {"token_tiles": 0, "row_tiles": across, "band": 0, "items": 0}
         launch.words["prefetch_steps"] = _PREFETCH_BYTES * 8 // weights.dtype.bits // settings.step
-        if routes := self.step.routes:
-            rows, sizes = self.step.out.rows, self.sizes
-            items = across * most_tiles(rows, routes.experts, settings.tokens)
-            launch.grid = (
-                min(items, sizes.multiprocessors // settings.share) * settings.share,
-                1,
-                1,
-            )
-            down = ceil_div(rows, routes.experts * settings.tokens)
-            launch.words |= {"token_tiles": down, "band": down}
-            if rows < routes.experts:  # most guesses would be wrong
-                launch.words["prefetch_steps"] = 0
-        else:
+        if not self.step.routes:
             launch.set_rows = partial(_set_rows, settings, self.sizes)
-            launch.set_rows(launch, self.sizes.m)
+            return launch.set_rows(launch, self.sizes.m)
+        rows, experts = self.step.out.rows, self.step.routes.experts
+        items = across * most_tiles(rows, experts, settings.tokens)
+        clusters = min(items, self.sizes.multiprocessors // settings.share)
+        launch.grid = (clusters * settings.share, 1, 1)
+        # Until the sort ends, a block prefetches as if all experts had equally many rows.
+        down = ceil_div(rows, experts * settings.tokens)
+        launch.words |= {"token_tiles": down, "band": down}
+        launch.words["prefetch_steps"] *= rows >= experts
 
     def _add_formula(self, launch: Launch, settings: Settings) -> None:
         step, zeros = self.step, self.step.zero_b and self.step.zero_b.array
