@@ -90,6 +90,7 @@ def test_settings_that_a_kernel_cannot_take_do_not_compile(kernels):
 def test_each_file_opens_with_the_names_that_it_is_given(kernels, name):
     kernel = kernels[name]
     files, paths = compiler._sources(kernel.path.parent), [kernel.path.name]
+    paths += re.findall(r'#include "(.*)"', kernel.prelude)
     for path in paths:
         paths += re.findall(r'#include "(.*)"', files[path.encode()].decode())
     openings, code = zip(*(files[x.encode()].decode().split("\n#", 1) for x in paths), strict=True)
