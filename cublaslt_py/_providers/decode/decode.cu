@@ -73,12 +73,12 @@ __device__ __forceinline__ void write_sums(const Arguments& in, const Corner& co
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, LEAST_BLOCKS) decode(const Arguments in) {
   // Ids that the kernel before has yet to write only spoil the prefetch.
-  if (present<Ids> && __CUDA_ARCH__ >= 900 && threadIdx.x < (ROWS + 31) / 32 * 32) {
+  if (present<Ids> && __CUDA_ARCH__ >= 900 && in.prefetch_bytes > 0 &&
+      threadIdx.x < (ROWS + 31) / 32 * 32) {
     prefetch(in, Corner(in, true));
   }
   if (ROUTED) wait_for_predecessor();
   const Corner corner(in);
-  if (present<Tiles>) prefetch(in, corner);
   if (ROUTED && corner.routed == 0) return;
   if (ROUTED) corner.list_rows(in);
   if (present<Ids> && !corner.has_weights(in)) {

@@ -48,8 +48,8 @@ def _algo(settings: Settings) -> Algo:
 _SOURCE = Path(__file__).with_name("decode.cu")
 _STEP_BYTES = 64  # of a weight row
 _SHARED_SUMS = 96  # tiles x token tiles x warps whose sums fill a block's 48 KiB
-# Four token tiles are offered only for experts.
-_GRID = itertools.product((1, 2, 3, 4), (1, 2, 4), (4, 8, 16), (1, 2, 4), (512, 2048))
+# Four token tiles, and no prefetch, are offered only for experts.
+_GRID = itertools.product((1, 2, 3, 4), (1, 2, 4), (4, 8, 16), (1, 2, 4), (0, 512, 2048))
 _SETTINGS = {
     _algo(s): s
     for s in map(Settings._make, _GRID)
@@ -131,9 +131,9 @@ class DecodeTable:
         if isinstance(self.step, Plain):
             return list(self.settings.values())[each > 8 or problem.batch_invariant]
         if each > 24:
-            return Settings(4, 4, 4, 1, 512)
+            return Settings(4, 4, 4, 1, 0)
         if each > 6 or problem.batch_invariant:  # K is divided alike for any number of rows
-            return Settings(4 if problem.b.dtype.bits == 4 else 2, 2, 4, 1, 512)
+            return Settings(4 if problem.b.dtype.bits == 4 else 2, 2, 4, 1, 0)
         kind = problem.a.dtype.bits, problem.b.dtype.bits, bool(scale and scale.block[1] < 128)
         by_load = _FOR_EXPERTS.get(kind, _FOR_EXPERTS[16, 4, True])
         load = problem.used_experts * problem.n / 16 / self.card.multiprocessors
@@ -141,12 +141,22 @@ class DecodeTable:
         steps = ceil_div(problem.k * problem.b.dtype.bits, 8 * _STEP_BYTES)
         while 2 * warps * stages > steps and (warps > 4 or stages > 2):  # or some would idle
             warps, stages = (warps // 2, stages) if warps > 4 else (warps, stages // 2)
-        return Settings(tiles, 1, warps, stages, 512)
+        return Settings(
+            tiles,
+            1,
+            warps,
+            stages,
+            512 if self.step.routes and self.step.routes.ids and load <= 8 else 0,
+        )
 
     def algorithms(self, deadline: float | None) -> list[Algo]:
         if self.step.routes:
             return [algo for algo, x in self.settings.items() if not self._objection(x)]
-        return [algo for algo, x in self.settings.items() if x.token_tiles == self.token_tiles]
+        return [
+            algo
+            for algo, x in self.settings.items()
+            if x.token_tiles == self.token_tiles and x.prefetch_bytes
+        ]
 
     def _objection(self, settings: Settings) -> str | None:
         if not self.step.routes:

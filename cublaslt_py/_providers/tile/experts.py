@@ -6,6 +6,7 @@ import numpy as np
 
 from .estimate import Array, Sizes, fields_of
 from .form import Form
+from .settings import SWAPPED_TOKENS
 
 _LEAST_BUSY_HEIGHT = 64  # below which the time goes into reading or decoding the weights
 # The time for a weight row, by a block's groups and their tiles. Measured on an H100 and an H200.
@@ -48,6 +49,8 @@ def _tiles_down(form: Form, sizes: Sizes) -> tuple[float, float]:
         highest = 256  # whose results leave the narrower tiles no more stages
     count = math.ceil(busy / highest)
     height = min(heights[heights >= busy / count], default=heights.max())
+    if form.may_swap and each >= 192:  # from where heights that go by 64 waste little enough
+        height, count = SWAPPED_TOKENS, math.ceil(busy / SWAPPED_TOKENS)
     return height, sizes.batches * -math.expm1(-each) * min(count, max(each / height + 0.5, 1))
 
 

@@ -89,6 +89,7 @@ struct StepFactors {
     const Batch batch = job.indices(in);
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; ++i) {
+      if (SWAPPED && i / 2 % TILES) continue;  // a group's first rows stand for all
       const int in_stage = i / 2 * 64 + lane / 8 * 16 + i % 2 * 8 + lane % 8;
       const uint32 row = min(job.weight_row(in, in_stage), uint32(in.n) - 1);
       scales[i / 2][i % 2].read(in.block_scale_b, batch, row, step, in.k);
@@ -107,6 +108,7 @@ struct StepFactors {
 #pragma unroll
     for (int i = 0; i < PAIRS * SPANS; ++i) {
       const int r = i / SPANS, span = i % SPANS;
+      if (SWAPPED && r % TILES) continue;
       const RowFactors own =
           SCALES_ZERO
               ? RowFactors{byte_scales(scales[r], span)}

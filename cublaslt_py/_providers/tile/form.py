@@ -16,6 +16,14 @@ LONGEST_SPAN = 128
 class Tile(ProviderStep):
     """The whole formula in one launch. Its two scales are the block ones."""
 
+    def is_in_one_block(self, rows: int) -> bool:
+        """Of scales, for so many of an expert's rows in a stage. A gate's halves have one each."""
+        halves = self.b.rows // self.out.columns
+        aligned = halves == 1 or self.out.columns % (rows // 2) == 0
+        return bool(
+            self.routes and self.scale_b and self.scale_b.block[0] >= rows // halves and aligned
+        )
+
 
 class Form(NamedTuple):
     x: DType
@@ -31,9 +39,10 @@ class Form(NamedTuple):
     routed: bool = False
     scatters: bool = False  # the rows of out
     gathers: bool = False  # and those of x
+    may_swap: bool = False  # the roles of tokens and weights in wgmma
 
     @staticmethod
-    def of(step: ProviderStep, problem: Problem) -> "Form":
+    def of(step: Tile, problem: Problem) -> "Form":
         x, weights, scale, zero = step.a.dtype, step.b.dtype, step.scale_b, step.zero_b
         grids = filter(None, (step.scale_a, scale, zero and zero.array))
         result = (problem if step.routes else step).out.dtype  # of experts' sum, not its parts
@@ -56,16 +65,20 @@ class Form(NamedTuple):
         scaling = span, scales_sums, bool(step.scale_a), 4 if words == 3 else words, whole_zero
         routes = step.routes or Routes(0)
         routing = bool(step.routes), bool(routes.order), bool(routes.order) and not routes.copied
-        return Form(x, weights, *scaling, repeats, gated, step.out.dtype.bits // 8, *routing)
+        is_plain = not problem.batch_invariant and x in FP8 and span == LONGEST_SPAN
+        may_swap = bool(is_plain and step.scale_a and step.is_in_one_block(128))
+        out_bytes = step.out.dtype.bits // 8
+        return Form(x, weights, *scaling, repeats, gated, out_bytes, *routing, may_swap)
 
     @property
     def decodes(self) -> bool:
         return self.weights.bits < self.x.bits
 
-    def wgmma(self, tokens: int) -> str:
+    def wgmma(self, tokens: int, swapped: bool = False) -> str:
         """C++ for the instruction, which must name each of its registers."""
         count, x = tokens // 2, _PTX_NAMES[self.x]
         weights = x if self.decodes else _PTX_NAMES[self.weights]
+        weights, x = (x, weights) if swapped else (weights, x)
         total, kind, options = ("s32", "r", "") if self.x is INT8 else ("f32", "f", ", 1, 1")
         if self.x.bits == 16:
             options += ", 0" if self.decodes else ", 0, 0"  # not transposed

@@ -32,6 +32,7 @@ static_assert(X_BOXES >= 1 && (ROW_BYTES == 128 || (DECODES && ROW_BYTES < 128))
 static_assert(STEP % SPAN == 0 && SPAN % DEPTH == 0, "no wgmma crosses a block of scales");
 static_assert(SCALES_SUMS || (!present<BlockScaleA> && (DECODES || !present<BlockScaleB>)));
 static_assert(SPLIT == 1 || (SHARE == 1 && !PERSISTENT), "a cluster has one job");
+static_assert(!SWAPPED || (ONE_BLOCK && SPANS == 1 && TOKENS == GROUP_ROWS && UNIT == 64));
 static_assert(!ROUTED || PERSISTENT, "only the device knows how many tiles there are");
 static_assert((ROUTED || UNIT == TOKENS) && (!GATHERS || SHARE == 1));
 
@@ -54,7 +55,8 @@ struct Arguments {
 };
 
 // Element i of a tile is for row lane / 4 + 8 * (i / 2 % 2) of the warp's 16, and for token
-// 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+// 8 * (i / 4) + 2 * (lane % 4) + i % 2. If they are SWAPPED, a tile is 64 tokens by all the group's
+// weight rows, and the two change places.
 template <class T>
 using Sums = T[TILES][TOKENS / 2];
 

@@ -111,20 +111,7 @@ class Outbox {
     for (uint32 token = threadIdx.x % 128, i = 0; SCATTERS && 128 * i < TOKENS; ++i, token += 128) {
       if (token < TOKENS) out_rows[token] = terms.out_rows[i];
     }
-#pragma unroll(IS_LONG ? 1 : TOKENS)
-    for (uint32 first = 0; first < TOKENS; first += PART) {
-      if (ROUTED && first > 0 && first >= tokens) break;
-#pragma unroll
-      for (int j = 0; j < PART / 8 * TileTerms::COLUMNS; ++j) {
-        const int eighth = j / TileTerms::COLUMNS, c = j % TileTerms::COLUMNS;
-        const auto result = [&](int i) { return terms.result(in, sums, first, c, 4 * eighth + i); };
-        if (TOKENS % PART && first + 8 * eighth >= TOKENS) break;
-        keep(converted<Out, 2>(result), first + 8 * eighth, TileTerms::column(c));
-      }
-      move_up<PART / 32>(terms.token_scales);
-#pragma unroll
-      for (auto& tile : sums) move_up<PART / 2>(tile);
-    }
+    SWAPPED ? keep_swapped(terms, sums) : keep_all(in, terms, sums);
     sync_threads(GROUP_BARRIER + group, 128);
   }
 
@@ -139,6 +126,49 @@ class Outbox {
   }
 
  private:
+  __device__ __forceinline__ void keep_all(const Arguments& in, TileTerms& terms,
+                                           Sums<Sum>& sums) const {
+#pragma unroll(IS_LONG ? 1 : TOKENS)
+    for (uint32 first = 0; first < TOKENS; first += PART) {
+      if (ROUTED && first > 0 && first >= tokens) break;
+#pragma unroll
+      for (int j = 0; j < PART / 8 * TileTerms::COLUMNS; ++j) {
+        const int eighth = j / TileTerms::COLUMNS, c = j % TileTerms::COLUMNS;
+        const auto result = [&](int i) { return terms.result(in, sums, first, c, 4 * eighth + i); };
+        if (TOKENS % PART && first + 8 * eighth >= TOKENS) break;
+        keep(converted<Out, 2>(result), first + 8 * eighth, TileTerms::column(c));
+      }
+      move_up<PART / 32>(terms.token_scales);
+#pragma unroll
+      for (auto& tile : sums) move_up<PART / 2>(tile);
+    }
+  }
+
+  // A thread has two columns of every eight, for two of each tile's tokens.
+  __device__ __forceinline__ void keep_swapped(const TileTerms& terms,
+                                               const Sums<Sum>& sums) const {
+    const TileFormula& formula = terms.formula;
+    const uint32 first = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int j = 0; SWAPPED && j < GROUP_COLUMNS / 8 * TILES * 2; ++j) {
+      const int eighth = j / (2 * TILES), t = j / 2 % TILES, lower = j % 2;
+      const uint32 token = 64 * t + 8 * lower + first, column = 8 * eighth + threadIdx.x % 4 * 2;
+      const Packed<Out, 2> pair = converted<Out, 2>([&](int i) {
+        Run run = terms.corner;
+        run.column = min(uint32(run.column) + column + i, uint32(formula.width) - 1);
+        const auto product = [&](const Run&, int half) {
+          return Values<1>{Value(sums[t][4 * (HALVES * eighth + half) + 2 * lower + i])};
+        };
+        return formula
+            .results<1>(run, product, [&](int half) { return formula.terms<1>(run, half); })
+            .at[0];
+      });
+      if (ALIGNED) pair.store(place(token, column));
+      for (int i = 0; !ALIGNED && i < 2; ++i)
+        *reinterpret_cast<Out*>(place(token, column + i)) = pair[i];
+    }
+  }
+
   // A warp's results for eight tokens, of which each lane has two.
   __device__ void keep(const Packed<Out, 2>& pair, uint32 token, uint32 column) const {
     const uint32 lane = threadIdx.x % 32, later = token * PITCH;

@@ -107,6 +107,37 @@ __device__ __forceinline__ void multiply(const Stage& stage, const Factors& fact
   }
 }
 
+// With the tokens as wgmma's 64 rows, a thread needs two of their scales and not dozens, which
+// leaves registers for a larger tile. The price is that heights go by 64.
+template <int HEIGHT, class Done, class Chores>
+__device__ __forceinline__ void multiply_swapped(const Stage& stage, const Factors& factors,
+                                                 int group, Sums<Sum>& sums, Done done,
+                                                 Chores chores) {
+  const Descriptor x(stage.x), weights(stage.weights[group * GROUP_ROWS]);
+  const uint32 token = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+  float halves[2];
+  memcpy(halves, &factors.rows[0][group * GROUP_ROWS / 2], sizeof halves);
+  Product own[TOKENS / 2];
+#pragma unroll
+  for (int t = 0; t < HEIGHT / 64; ++t) {
+    const float tokens[2] = {factors.tokens[0][64 * t + token],
+                             factors.tokens[0][64 * t + token + 8]};
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < STEP; k += DEPTH) wgmma(own, x.at(t * 64 * 128 + k), weights.at(k), k > 0);
+    end_products();
+    if (t == HEIGHT / 64 - 1) chores();
+    wait_for_products<0>();
+    if (t == HEIGHT / 64 - 1) done();
+    pin(own);
+#pragma unroll
+    for (int i = 0; i < TOKENS / 2; ++i) {
+      sums[t][i] += own[i] * (tokens[i / 2 % 2] * halves[GATED ? i / 4 % 2 : 0]);
+    }
+    pin(sums[t]);
+  }
+}
+
 // All of a job's steps. `previous` becomes the last one's stage.
 template <class AnyOf>
 __device__ __forceinline__ void take_steps(const Job& job, Shared& shared, int group, Turn& turn,
@@ -129,17 +160,22 @@ __device__ __forceinline__ void take_steps(const Job& job, Shared& shared, int g
       if (step + 1 < job.steps) next.advance();
       if (DOES_CHORES_EARLY) shared.full[next.stage].wait(next.parity);
     };
-    const uint32 rounds = REPEATS ? factors.rounds : 1;
-    SpanScales scales;
-    Product span_sums[AnyOf::HIGHEST / 2];
+    const Stage& stage = shared.stages[turn.stage];
+    if constexpr (SWAPPED) {
+      multiply_swapped<AnyOf::HIGHEST>(stage, factors, group, sums, done, chores);
+    } else {
+      const uint32 rounds = REPEATS ? factors.rounds : 1;
+      SpanScales scales;
+      Product span_sums[AnyOf::HIGHEST / 2];
 #pragma unroll 1
-    do {
+      do {
 #pragma unroll
-      for (int first = 0; first < TILES; first += TOGETHER) {
-        multiply<AnyOf>(shared.stages[turn.stage], factors, group, first, round, job.routed_tokens,
-                        scales, span_sums, sums, done, chores);
-      }
-    } while (REPEATS && __any_sync(~0U, ++round < rounds));
+        for (int first = 0; first < TILES; first += TOGETHER) {
+          multiply<AnyOf>(stage, factors, group, first, round, job.routed_tokens, scales, span_sums,
+                          sums, done, chores);
+        }
+      } while (REPEATS && __any_sync(~0U, ++round < rounds));
+    }
     if (!DOES_CHORES_EARLY) chores();
   }
 }

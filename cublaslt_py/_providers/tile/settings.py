@@ -10,6 +10,7 @@ from ..._model.strided import round_up
 from .form import Form
 
 _TOKENS = (8, 16, 32, 48, 64, 80, 88, 96, 112, 128, 160, 176, 192, 224, 256)
+SWAPPED_TOKENS = 128
 # Groups, their tiles, and blocks to a multiprocessor.
 _SHAPES = ((1, 1, 1), (1, 1, 2), (2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1), (4, 1, 1))
 # Split, share, and whether blocks are persistent.
@@ -42,9 +43,14 @@ class Settings(NamedTuple):
     def launch_registers(self) -> int:
         return _REGISTERS // (128 * (self.groups + 1) * self.blocks) // 8 * 8
 
+    def swaps(self, form: Form) -> bool:
+        """Otherwise this tile's sums and its tokens' scales would not fit in registers."""
+        return form.may_swap and (self.tokens, self.groups, self.tiles) == (SWAPPED_TOKENS, 2, 2)
+
     def heights(self, form: Form) -> range:
         """The numbers of tokens that a tile can be multiplied for. Each has its own code."""
         unit = min(self.tokens, 16 if self.tokens < 192 else 32) if form.routed else self.tokens
+        unit = 64 if self.swaps(form) else unit
         return range(unit, self.tokens + 1, unit)
 
     def producer_registers(self, form: Form) -> int:
@@ -74,7 +80,7 @@ class Settings(NamedTuple):
         """In a multiprocessor, with registers enough that no wgmma waits for the one before."""
         copies = 3 if form.weights.bits == 4 else 4
         decoding = self.chunk(form) // 4 * self.together(form) * copies
-        token_scales = self.tokens // 4 * form.scales_tokens
+        token_scales = self.tokens // 4 * form.scales_tokens * (not self.swaps(form))
         needed = _BUSY_REGISTERS + decoding * form.decodes + token_scales
         return (
             self.spare_registers(form) >= needed
@@ -108,6 +114,7 @@ class Settings(NamedTuple):
             "TOKENS": self.tokens,
             "UNIT": self.heights(form).step,
             "GATHERS": form.gathers,
+            "SWAPPED": self.swaps(form),
             "GROUPS": self.groups,
             "TILES": self.tiles,
             "STEP": self.step,

@@ -40,7 +40,7 @@ def _fastest(form: Form, sizes: Sizes, splits: bool) -> Algo:
 
 @cache
 def _specialisation(form: Form, settings: Settings) -> tuple[str, dict[str, int], int]:
-    wgmma = "\n".join(map(form.wgmma, settings.heights(form)))
+    wgmma = "\n".join(form.wgmma(n, settings.swaps(form)) for n in settings.heights(form))
     return wgmma, settings.parameters(form), settings.memory(form)[1]
 
 
@@ -98,7 +98,7 @@ class TileTable:
             "Product": product,
             "Sum": "float32" if form.scales_sums else product,
             "SCALES_SUMS": form.scales_sums,
-            "ONE_BLOCK": _is_in_one_block(step, settings),
+            "ONE_BLOCK": settings.tiles > 1 and step.is_in_one_block(64 * settings.tiles),
             "REPEATS": form.repeats,
             "WHOLE_ZERO": form.whole_zero,
             "BATCHED": bool(step.b.batch),
@@ -164,14 +164,6 @@ def _with_one_batch_axis(matrix: Strided) -> Strided:
     flat = matrix.flattened(3) if matrix.batch else matrix.with_axis(-3)
     assert flat
     return flat
-
-
-def _is_in_one_block(step: Tile, settings: Settings) -> bool:
-    """Of scales, for all the tiles of a warpgroup. A gate's second half must start with them."""
-    halves = step.b.rows // step.out.columns
-    columns, height = 64 * settings.tiles // halves, step.scale_b.block[0] if step.scale_b else 0
-    aligned = halves == 1 or step.out.columns % columns == 0
-    return bool(step.routes) and settings.tiles > 1 and height >= columns and aligned
 
 
 def _folded(weights: Strided, turn: int) -> Strided:

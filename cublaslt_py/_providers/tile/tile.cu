@@ -19,6 +19,7 @@
 //   UNIT                 an expert's tile is multiplied for the multiple of this that it needs
 //   GATHERS              whether x's rows are taken in the routes' order, and not as they lie
 //   ONE_BLOCK            whether one block of scales covers a warpgroup's rows, or each half's
+//   SWAPPED              whether the tokens are the operand of 64 rows instead
 //   FOLDED               whether the weights' map has a gate's halves as an axis
 //   BATCHED, WIDTH       whether there are batches; the columns of out that a thread writes at once
 //   BLOCKS, REGISTERS, PRODUCER_REGISTERS, SHARED_BYTES   how a multiprocessor is divided
