@@ -172,6 +172,16 @@ def test_a_gate_on_fp8_blocks_with_busy_experts(backend, inputs, width):
     check(backend, experts=ids, epilogue="swiglu", **call)
 
 
+@pytest.mark.parametrize(("n", "out_dtype"), [(384, "bf16"), (301, "fp16"), (136, "e4m3")])
+def test_busy_experts_on_fp8_blocks_with_the_whole_formula(backend, inputs, n, out_dtype):
+    call = operands(inputs, "FP8 blocks", (500,))
+    call |= layer(inputs, "e5m2", (128, 128), "fp32", shape=(3, n, K))
+    call |= {"bias": inputs.values((3, n)), "dq_scale": inputs.scales(3), "out_dtype": out_dtype}
+    check(backend, experts=choices(inputs, 500, 2, 4), epilogue="relu", **call)
+    if isinstance(backend, Simulated):
+        assert backend.launches[1].parameters["SWAPPED"]
+
+
 @pytest.mark.parametrize("experts", [1, 60, 512, 4096])
 def test_any_number_of_experts(backend, inputs, experts):
     call = {"x": inputs.values((130, 64), "bf16"), **layer(inputs, shape=(experts, 16, 64))}

@@ -107,7 +107,8 @@ def test_each_shape_of_block_on_fp8_with_block_scales(torch, integers, call):
     scales = {"scale_a": scale_a, "scale_b": scale_b}
     listed = lt.plan_for(function, *arrays, **scales).algorithms()
     shapes = {(a.tile.split("x")[0], a.inner_shape, a.cluster): a for a in reversed(listed)}
-    for algo in list(shapes.values())[-8:]:
+    swapped = [a for a in listed if (a.tile, a.inner_shape) == ("256x128", 2)]
+    for algo in [*shapes.values()][-8:] + swapped:
         assert torch.equal(function(*arrays, **scales, algo=algo), expected), algo
 
 
