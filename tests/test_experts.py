@@ -172,7 +172,7 @@ def test_a_gate_on_fp8_blocks_with_busy_experts(backend, inputs, width):
     check(backend, experts=ids, epilogue="swiglu", **call)
 
 
-@pytest.mark.parametrize(("n", "out_dtype"), [(384, "bf16"), (301, "fp16"), (136, "e4m3")])
+@pytest.mark.parametrize(("n", "out_dtype"), [(2432, "bf16"), (2349, "fp16"), (2440, "e4m3")])
 def test_busy_experts_on_fp8_blocks_with_the_whole_formula(backend, inputs, n, out_dtype):
     call = operands(inputs, "FP8 blocks", (500,))
     call |= layer(inputs, "e5m2", (128, 128), "fp32", shape=(3, n, K))
