@@ -24,11 +24,11 @@ struct Routes {
   Band* tiles;    // the first holds their number; then each tile's band
   uint32* order;  // the rows of out, expert by expert
 
-  // `experts` for any id that names none. An EARLY read passes the L1, which would keep its value.
-  template <bool EARLY = false, class Id = Ids>
+  // `experts` for any id that names none.
+  template <class Id = Ids>
   __device__ uint32 expert_of(uint32 row) const {
-    const Id* id = ids.data + ids.index({}, row / CHOICES, row % CHOICES);
-    return min(uint64(int64{EARLY ? __ldcg(id) : *id}), uint64(experts));
+    const Id id = ids.data[ids.index({}, row / CHOICES, row % CHOICES)];
+    return min(uint64(int64{id}), uint64(experts));
   }
 
   __device__ uint32 tile_count() const { return tiles->first_tile; }

@@ -75,11 +75,10 @@ def _beats_routed_tiles(problem: ExpertProblem, card: Card) -> bool:
     a, b, scale = problem.a.dtype, problem.b.dtype, problem.block_scales[1]
     if problem.batch_invariant or a is INT8 or not _fits_tensor_cores(problem, card):
         return False
-    unsorted = problem.pairs <= MOST_UNSORTED_ROWS
-    if a in FP8 or (scale and scale.block[1] < 128):  # it decodes these slower than they are read
-        read_bytes = problem.used_experts * problem.n * problem.k * b.bits / 8
-        return read_bytes <= 128e6 and (problem.pairs <= 8 if a in FP8 else unsorted)
-    return problem.rows_per_expert <= 4 and (unsorted or problem.k * b.bits >= 8192)
+    each, row_bytes = problem.rows_per_expert, problem.k * b.bits // 8
+    if scale and scale.block[1] < 128:  # it decodes these slower than they are read
+        return each <= 3 and (problem.pairs <= MOST_UNSORTED_ROWS or row_bytes >= 1024)
+    return each <= (8 if b.bits == 16 and row_bytes <= 2048 else 4)
 
 
 def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:

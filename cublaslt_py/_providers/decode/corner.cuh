@@ -38,10 +38,10 @@ struct Corner {
   uint32 routed = 0;   // how many tokens it has, from the place `token` in the order on
   uint32 members = 0;  // of a warp's lanes, those whose unsorted row is the block's
 
-  __device__ explicit Corner(const Arguments& in, bool early = false) {
+  __device__ explicit Corner(const Arguments& in) {
     const uint32 across = (uint32(in.formula.width) + COLUMNS - 1) / COLUMNS;
     if constexpr (present<Ids>) {
-      find_unsorted<Ids>(in, blockIdx.x / across, early);
+      find_unsorted<Ids>(in, blockIdx.x / across);
       column = blockIdx.x % across * COLUMNS;
     } else if constexpr (ROUTED) {
       const Band band = in.routes.band_of(blockIdx.x / across);
@@ -59,10 +59,6 @@ struct Corner {
 
   __device__ int tokens(const Arguments& in) const {
     return ROUTED ? routed : min(uint32(in.m) - token, uint32{TOKENS});
-  }
-
-  __device__ bool has_weights(const Arguments& in) const {
-    return !ROUTED || (routed > 0 && expert < in.routes.experts);
   }
 
   // Past the last row, a block reads that row again and drops the result.
@@ -91,11 +87,9 @@ struct Corner {
  private:
   // Each lane takes a row. Those of one expert make tiles, and so do those that have none.
   template <class Id>
-  __device__ void find_unsorted(const Arguments& in, uint32 tile, bool early) {
+  __device__ void find_unsorted(const Arguments& in, uint32 tile) {
     const uint32 lane = threadIdx.x % 32, below = (1U << lane) - 1;
-    uint32 own = ~0U;
-    if (lane < in.m)
-      own = early ? in.routes.expert_of<true, Id>(lane) : in.routes.expert_of<false, Id>(lane);
+    const uint32 own = lane < in.m ? in.routes.expert_of<Id>(lane) : ~0U;
     const uint32 rank = __popc(__match_any_sync(~0U, own) & below);
     const bool leads = lane < in.m && rank % TOKENS == 0;
     const uint32 earlier = __popc(__ballot_sync(~0U, leads) & below);

@@ -16,19 +16,18 @@ static_assert(ROWS <= 32 * WARPS, "each weight row has a thread to prefetch it")
 // Keeps memory busy while the kernel before this one ends. The L2 is coherent, so this reads
 // nothing early: what that kernel writes later replaces what is fetched here.
 __device__ void prefetch(const Arguments& in, const Corner& corner) {
-  if (threadIdx.x >= ROWS || (ROUTED ? !corner.has_weights(in) : corner.token > 0)) return;
+  if (threadIdx.x >= ROWS || corner.token > 0) return;
   const uint32 row = corner.weight_row(in, threadIdx.x);
-  const Batch expert{corner.expert};
 #if __CUDA_ARCH__ >= 900
   const uint32 bytes = min(in.prefetch_bytes, in.k * bits_of<Weight> / 8);
-  const uint8* start = row_start(in.weight, expert, row);
+  const uint8* start = row_start(in.weight, {}, row);
   if (bytes > 0)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #endif
-  in.block_scale_b.prefetch(expert, row >> B_ROW_SHIFT, 0);
-  in.zero_b.prefetch(expert, row >> ZERO_ROW_SHIFT, 0);
-  in.formula.scale_b.prefetch(expert, 0, row);
-  in.formula.bias.prefetch(expert, 0, row);
+  in.block_scale_b.prefetch({}, row >> B_ROW_SHIFT, 0);
+  in.zero_b.prefetch({}, row >> ZERO_ROW_SHIFT, 0);
+  in.formula.scale_b.prefetch({}, 0, row);
+  in.formula.bias.prefetch({}, 0, row);
 }
 
 // visit(the token and the column in the block, and their run of out), for each of its results.
@@ -72,16 +71,11 @@ __device__ __forceinline__ void write_sums(const Arguments& in, const Corner& co
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, LEAST_BLOCKS) decode(const Arguments in) {
-  // Ids that the kernel before has yet to write only spoil the prefetch.
-  if (present<Ids> && __CUDA_ARCH__ >= 900 && in.prefetch_bytes > 0 &&
-      threadIdx.x < (ROWS + 31) / 32 * 32) {
-    prefetch(in, Corner(in, true));
-  }
   if (ROUTED) wait_for_predecessor();
   const Corner corner(in);
   if (ROUTED && corner.routed == 0) return;
   if (ROUTED) corner.list_rows(in);
-  if (present<Ids> && !corner.has_weights(in)) {
+  if (present<Ids> && corner.expert == in.routes.experts) {
     const auto& out = in.formula.out;
     return for_results(in, corner, [&](int, int, const Run& run) { out.write<1>(run, {}); });
   }

@@ -48,12 +48,18 @@ def _algo(settings: Settings) -> Algo:
 _SOURCE = Path(__file__).with_name("decode.cu")
 _STEP_BYTES = 64  # of a weight row
 _SHARED_SUMS = 96  # tiles x token tiles x warps whose sums fill a block's 48 KiB
-# Four token tiles, and no prefetch, are offered only for experts.
-_GRID = itertools.product((1, 2, 3, 4), (1, 2, 4), (4, 8, 16), (1, 2, 4), (0, 512, 2048))
+# Four token tiles are offered only for experts, but tuning files hold them.
+_GRID = itertools.product((1, 2, 3, 4), (1, 2, 4), (4, 8, 16), (1, 2, 4), (512, 2048))
 _SETTINGS = {
     _algo(s): s
     for s in map(Settings._make, _GRID)
     if s.tiles * s.stages <= 8 and s.tiles * s.token_tiles * s.warps <= _SHARED_SUMS
+}
+# Experts are known too late for a prefetch, and their list of rows takes some shared memory.
+_ROUTED_SETTINGS = {
+    _algo(s): s
+    for s in (each._replace(prefetch_bytes=0) for each in _SETTINGS.values())
+    if s.tiles * s.token_tiles * s.warps < _SHARED_SUMS
 }
 _PLAIN_SETTINGS = {_algo(s): s for s in (Settings(1, 1, 8, 1, 0), Settings(2, 2, 4, 1, 0))}
 _PLAIN_RUN = 4  # values
@@ -81,11 +87,18 @@ _FASTEST: dict[tuple[int, int, int], _ByLoad] = {
 _ELSEWHERE: _ByLoad = {inf: (1, 2, 8, 4)}
 # For experts with up to 6 rows each. The key ends with whether the scales have small blocks.
 _FOR_EXPERTS: dict[tuple[int, int, bool], _ByLoad] = {
-    (16, 16, False): {4: (2, 1, 8, 4), 6: (1, 1, 8, 1), 32: (1, 1, 4, 4), inf: (1, 1, 8, 4)},
-    (16, 8, False): {2: (1, 1, 16, 4), 4: (2, 1, 8, 4), inf: (2, 1, 4, 2)},
-    (8, 8, False): {2: (1, 1, 16, 2), 4: (2, 1, 8, 2), 6: (2, 1, 4, 4), inf: (2, 1, 4, 1)},
+    (16, 16, False): {4: (2, 1, 8, 4), 6: (2, 1, 8, 2), 8: (2, 1, 4, 4), inf: (1, 1, 8, 4)},
+    (16, 8, False): {4: (2, 1, 8, 4), 8: (2, 1, 4, 4), inf: (2, 1, 4, 2)},
+    (8, 8, False): {
+        4: (2, 1, 8, 2),
+        8: (2, 1, 4, 4),
+        16: (4, 1, 4, 1),
+        32: (2, 1, 4, 1),
+        64: (2, 1, 4, 4),
+        inf: (2, 1, 4, 1),
+    },
     (16, 4, False): {2: (1, 1, 16, 2), 4: (2, 1, 8, 2), 8: (2, 1, 4, 2), inf: (4, 1, 4, 1)},
-    (16, 4, True): {2: (1, 1, 16, 1), 4: (1, 1, 8, 1), 6: (1, 1, 4, 2), inf: (1, 1, 4, 1)},
+    (16, 4, True): {4: (1, 1, 8, 1), 6: (1, 1, 4, 2), 32: (1, 1, 4, 1), inf: (2, 1, 4, 1)},
 }
 
 
@@ -104,7 +117,9 @@ class DecodeTable:
     def __init__(self, step: Decode, problem: Problem, card: Card) -> None:
         self.step, self.card, self.invariant = step, card, problem.batch_invariant
         self.token_tiles = 1 if step.a.rows <= 8 else 2
-        self.settings = _PLAIN_SETTINGS if isinstance(step, Plain) else _SETTINGS
+        self.settings = _ROUTED_SETTINGS if step.routes else _SETTINGS
+        if isinstance(step, Plain):
+            self.settings = _PLAIN_SETTINGS
         self.default = (
             self._for_experts(problem)
             if isinstance(problem, ExpertProblem)
@@ -130,43 +145,30 @@ class DecodeTable:
         each, scale = problem.rows_per_expert, self.step.scale_b
         if isinstance(self.step, Plain):
             return list(self.settings.values())[each > 8 or problem.batch_invariant]
-        if each > 24:
-            return Settings(4, 4, 4, 1, 0)
+        bits = problem.b.dtype.bits
         if each > 6 or problem.batch_invariant:  # K is divided alike for any number of rows
-            return Settings(4 if problem.b.dtype.bits == 4 else 2, 2, 4, 1, 0)
-        kind = problem.a.dtype.bits, problem.b.dtype.bits, bool(scale and scale.block[1] < 128)
+            tiles = 4 if each > 24 or bits < 16 else 2
+            return Settings(tiles, 4 if each > 16 else 2, 4, 2 if bits == 16 else 1, 0)
+        kind = problem.a.dtype.bits, bits, bool(scale and scale.block[1] < 128)
         by_load = _FOR_EXPERTS.get(kind, _FOR_EXPERTS[16, 4, True])
         load = problem.used_experts * problem.n / 16 / self.card.multiprocessors
         tiles, _, warps, stages = _at_load(by_load, load)
-        steps = ceil_div(problem.k * problem.b.dtype.bits, 8 * _STEP_BYTES)
+        steps = ceil_div(problem.k * bits, 8 * _STEP_BYTES)
         while 2 * warps * stages > steps and (warps > 4 or stages > 2):  # or some would idle
             warps, stages = (warps // 2, stages) if warps > 4 else (warps, stages // 2)
-        return Settings(
-            tiles,
-            1,
-            warps,
-            stages,
-            512 if self.step.routes and self.step.routes.ids and load <= 8 else 0,
-        )
+        return Settings(tiles, 1, warps, stages, 0)
 
     def algorithms(self, deadline: float | None) -> list[Algo]:
         if self.step.routes:
-            return [algo for algo, x in self.settings.items() if not self._objection(x)]
-        return [
-            algo
-            for algo, x in self.settings.items()
-            if x.token_tiles == self.token_tiles and x.prefetch_bytes
-        ]
+            return [algo for algo, x in self.settings.items() if self._sums_alike(x)]
+        return [algo for algo, x in self.settings.items() if x.token_tiles == self.token_tiles]
 
-    def _objection(self, settings: Settings) -> str | None:
-        if not self.step.routes:
-            return None
-        if settings.tiles * settings.token_tiles * settings.warps == _SHARED_SUMS:
-            return "its sums leave no shared memory for the list of rows"
-        default = self.default
-        if self.invariant and (settings.warps, settings.stages) != (default.warps, default.stages):
-            return "it divides K in another way than the default, and batch_invariant is True"
-        return None
+    def _sums_alike(self, x: Settings) -> bool:
+        """As the default does, if batch_invariant asks for that."""
+        return not self.invariant or (x.warps, x.stages) == (
+            self.default.warps,
+            self.default.stages,
+        )
 
     def cycles(self, algo: Algo) -> None:
         return None
@@ -175,8 +177,8 @@ class DecodeTable:
         step, settings, x, weights = self.step, self.settings.get(algo), self.step.a, self.step.b
         if settings is None:
             raise ArgumentError("the decode kernel has no such setting")
-        if objection := self._objection(settings):
-            raise ArgumentError(objection)
+        if not self._sums_alike(settings):
+            raise ArgumentError("it divides K unlike the default, and batch_invariant is True")
         launch, plain = Launch(_SOURCE, block=(32 * settings.warps, 1, 1)), isinstance(step, Plain)
         launch.prelude = f'#include "{"plain" if plain else "tensor_cores"}.cuh"'
         launch.words |= {"m": 0, "k": x.columns, "prefetch_bytes": settings.prefetch_bytes}

@@ -76,7 +76,7 @@ def _can_gather(problem: ExpertProblem) -> bool:
 def _copying_pays(problem: ExpertProblem) -> bool:
     """Gathering takes shared memory's time from products that read both their operands there."""
     large = problem.rows_per_expert >= 192 and problem.n >= 4096
-    return large and problem.b.dtype in HALVES and not problem.grouped
+    return large and problem.a.dtype.bits == problem.b.dtype.bits and not problem.grouped
 
 
 _NEEDS = (

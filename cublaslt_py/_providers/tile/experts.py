@@ -49,7 +49,7 @@ def _tiles_down(form: Form, sizes: Sizes) -> tuple[float, float]:
         highest = 256  # whose results leave the narrower tiles no more stages
     count = math.ceil(busy / highest)
     height = min(heights[heights >= busy / count], default=heights.max())
-    if form.may_swap and each >= 192:  # from where heights that go by 64 waste little enough
+    if form.may_swap and (each >= 224 or highest < busy <= SWAPPED_TOKENS):  # which waste little
         height, count = SWAPPED_TOKENS, math.ceil(busy / SWAPPED_TOKENS)
     return height, sizes.batches * -math.expm1(-each) * min(count, max(each / height + 0.5, 1))
 
