@@ -119,7 +119,7 @@ def product(kind, tokens, down, experts=128, top=8, hidden=2048, inner=768, **op
     return ROUTED.describe(options, Arguments(0, arrays))
 
 
-@pytest.mark.parametrize(("tokens", "down"), [(128, True), (4096, False)])
+@pytest.mark.parametrize(("tokens", "down"), [(256, True), (4096, False)])
 @pytest.mark.parametrize("kind", FORMATS)
 def test_an_experts_default_keeps_its_wgmmas_in_flight(kind, tokens, down):
     launch = planned(ROUTED, product(kind, tokens, down), CARDS["hopper"])[1][1]
