@@ -15,7 +15,7 @@ PACKAGE = Path(lt.__file__).parent
 PARTS = """
     _errors _native _status _model _runtime _faults _kernels _providers _operations _slices _plan
     _neighbours _tensor _arguments _producers _host _tuning _dispatch _preparing _info __init__
-    _cli __main__ torch
+    torch _cli __main__
 """.split()  # noqa: SIM905
 PROVIDER_NAMES = {provider.name for provider in PROVIDERS}
 

@@ -46,7 +46,7 @@ def build(settings: dict[str, Any], scratch: Path) -> Any:
     if model.config_class is type(config.get_text_config()):
         config = config.get_text_config()
     with torch.device("meta"):
-        return model._from_config(config, attn_implementation="eager")  # type: ignore[no-untyped-call]
+        return model._from_config(config, attn_implementation="eager")
 
 
 def _without_code(value: Any) -> Any:

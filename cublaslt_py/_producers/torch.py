@@ -64,13 +64,15 @@ def _check(x: Any) -> None:
 
 def _export(x: Any, _: int | None) -> Array:
     """Not through to_dlpack, which in older torch refuses FP8 and FP4 and changes some strides."""
+    if read_only := hasattr(x, "dequantized_copy"):  # a quantized layer's weight
+        x = x.dequantized_copy()
     _check(x)
     dtype = dtypes.parse(x.dtype, "its dtype")
     lanes = 2 if dtype is dtypes.FP4 else 1
     if dtype.bits * lanes != 8 * x.element_size():
         raise ValueError(f"{x.dtype} holds one value in each byte; pack 4-bit ones in pairs")
     device = (CUDA, x.get_device()) if x.is_cuda else HOST
-    start = Array(x.data_ptr(), device, False, x.untyped_storage(), _framework(False))
+    start = Array(x.data_ptr(), device, read_only, x.untyped_storage(), _framework(False))
     return start.reinterpreted((dtype.code, dtype.bits, lanes), tuple(x.shape), x.stride())
 
 

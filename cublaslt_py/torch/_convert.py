@@ -1,141 +1,176 @@
-"""Swapping a model's linear layers."""
+"""Swapping a model's layers, and quantizing their weights."""
 
 import collections
 import contextlib
-import dis
-import inspect
-import itertools
+import fnmatch
+import sys
 import warnings
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import cublaslt_py as lt
 
-from ._layers import HALF_TYPES, Linear, QuantizedLinear
+from ._adoption import adopt, float_weights, hold, oriented, weight_names, why_not_adopt
+from ._holder import Holder
 from ._operator import torch_dtype
+from ._products import ACTIVATIONS, HALF_TYPES, check_activations, takes_activations
+from ._report import Report
+from ._rounding import INT4, Recipe, quantized, recipe_of
+from ._transformers import Experts
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _WEIGHT_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
-_FLOAT_TYPES = (*HALF_TYPES, torch.float32, torch.float64, torch.complex64, torch.complex128)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_NAMES_SHOWN = 5
 
 
-def convert(model: Model, weights: Any = None) -> Model:
-    """Turns the model's nn.Linear layers into this library's, in place, and returns the model.
+class Request(NamedTuple):
+    recipe: Recipe | None
+    activations: str | None
+    skip: tuple[str, ...]
 
-    `weights="int8"` or `"fp8"` also quantizes them, with a scale for each output channel.
-    One warning lists the layers that were left alone or left unquantized, and why.
+    @classmethod
+    def of(cls, weights: Any, activations: Any, skip: Any) -> "Request":
+        recipe = None if weights is None else _recipe(weights)
+        check_activations(activations)
+        if activations and recipe not in (None, *ACTIVATIONS[activations]):
+            raise lt.ArgumentError(
+                f"activations={activations!r} needs weights={activations!r}, not {weights!r}."
+            )
+        patterns = tuple(skip) if isinstance(skip, Iterable) and type(skip) is not str else (skip,)
+        if not all(isinstance(pattern, str) for pattern in patterns):
+            raise TypeError(f"skip must hold module names or glob patterns, not {skip!r:.80}.")
+        return cls(recipe, activations, patterns)
+
+    def skipped(self, model: nn.Module) -> dict[str, set[nn.Module]]:
+        """For each pattern, the modules that it names and all within them."""
+        modules = dict(model.named_modules(remove_duplicate=False))
+        return {
+            pattern: {
+                x for name in fnmatch.filter(modules, pattern) for x in modules[name].modules()
+            }
+            for pattern in self.skip
+        }
+
+
+def convert(
+    model: Model, weights: Any = None, *, activations: str | None = None, skip: Iterable[str] = ()
+) -> Model:
+    """Turns the model's linear layers and experts into this library's, in place, and returns it.
+
+    `weights` is "int8" or "fp8", with a scale for each output channel, or "int4", in groups of
+    128 with zero points. `activations`, the same as `weights`, also quantizes each token where
+    that is faster. `skip` names modules to leave alone, or holds glob patterns.
+    One warning says what share of the weights was passed over, and why.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    dtype = None if weights is None else _weight_type(weights)
-
-    names = {
-        layer: name or "the model"
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | QuantizedLinear)
-    }
-    if not names:
-        warnings.warn(f"convert found no nn.Linear in this {type(model).__name__}.", stacklevel=2)
-
-    taken: list[Any] = []
-    left = collections.defaultdict(list)
-    for layer, name in names.items():
-        if isinstance(layer, QuantizedLinear):
-            if dtype not in (None, layer.quantized_weight.dtype):
-                left["left alone (already quantized to another type)"].append(name)
-        elif reason := _why_not_swap(layer):
-            left[f"left alone ({reason})"].append(name)
-        else:
-            _swap(layer)
-            taken.append(layer)
-    if dtype is not None:
-        for layer, reason in _quantize(model, taken, dtype):
-            left[f"not quantized ({reason})"].append(names[layer])
-    if left:
-        warnings.warn(_report(left, len(names)), stacklevel=2)
+    carry_out(Request.of(weights, activations, skip), model)
     return model
 
 
-def _weight_type(weights: Any) -> torch.dtype:
-    with contextlib.suppress(lt.ArgumentError):
+def carry_out(request: Request, model: nn.Module) -> None:
+    recipe, activations, _ = request
+    if activations and recipe is None and not any(_takers(model.modules(), activations)):
+        raise lt.ArgumentError(
+            f"activations={activations!r} needs weights={activations!r}, or a model that already "
+            "has such weights."
+        )
+    matches = request.skipped(model)
+    skipped = set().union(*matches.values())
+    report = Report(model, skipped, [pattern for pattern, found in matches.items() if not found])
+    offloaded = {x for module in model.modules() if _is_offloaded(module) for x in module.modules()}
+    taken = []
+    for layer in model.modules():
+        if not weight_names(layer) or layer in skipped:
+            continue
+        if not float_weights(layer):
+            taken.append(layer)
+        elif reason := "it is offloaded" if layer in offloaded else why_not_adopt(layer):
+            report.left[layer] = f"left alone ({reason})"
+        else:
+            adopt(layer)
+            taken.append(layer)
+    if recipe is not None:
+        report.left.update(_quantize(model, taken, recipe))
+    for layer in taken:
+        if isinstance(layer, Experts):
+            layer.lay_out()
+    if activations:
+        for layer in _takers(taken, activations):
+            layer.activations = activations
+    # Before version 5, transformers has no way to change what save_pretrained writes.
+    if int(getattr(sys.modules.get("transformers"), "__version__", "0").partition(".")[0]) >= 5:
+        from ._saving import attach
+
+        attach(model)
+    if text := report.text():
+        warnings.warn(text, stacklevel=3)
+
+
+def _recipe(weights: Any) -> Recipe:
+    if isinstance(weights, str) and weights == INT4:
+        return INT4
+    with contextlib.suppress(lt.ArgumentError, AttributeError):
         if (dtype := torch_dtype(weights, "weights")) in _WEIGHT_TYPES:
             return dtype
-    raise lt.ArgumentError(f'weights must be None, "int8" or "fp8", not {weights!r}.')
+    raise lt.ArgumentError(f'weights must be None, "int8", "fp8" or "int4", not {weights!r}.')
 
 
-def _why_not_swap(layer: nn.Linear) -> str | None:
-    if nn.utils.parametrize.is_parametrized(layer):
-        return "it is parametrized"
-    if type(layer) not in (nn.Linear, Linear):
-        return f"{type(layer).__name__} is a subclass of nn.Linear"
-    if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
-        return "it has hooks or its own forward"
-    if type(layer.weight) is not nn.Parameter:
-        return f"its weight is a {type(layer.weight).__name__}, not a plain Parameter"
-    if layer.weight.layout != torch.strided or layer.weight.dtype not in _FLOAT_TYPES:
-        return f"its weight is {layer.weight.dtype}, {layer.weight.layout}"
+def _is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate fetches its parameters by name for each call."""
+    hook = vars(module).get("_hf_hook")
+    hooks = getattr(hook, "hooks", [hook])
+    is_leaf = next(module.children(), None) is None or bool(weight_names(module))
+    return any(
+        getattr(hook, "offload", False) and (is_leaf or hook.place_submodules) for hook in hooks
+    )
+
+
+def _takers(modules: Iterable[nn.Module], activations: str) -> Iterator[Holder]:
+    for module in modules:
+        if isinstance(module, Holder):
+            weights = module.quantized_weights().values()
+            if weights and all(takes_activations(stored, activations) for stored in weights):
+                yield module
+
+
+def why_not_quantize(weight: torch.Tensor, recipe: Recipe) -> str | None:
+    """`weight` is (..., N, K)."""
+    if weight.dtype not in HALF_TYPES:
+        return f"it is {weight.dtype}; call .half() or .bfloat16() on the model first"
+    if recipe == INT4 and weight.shape[-1] % 2:
+        return "4-bit weights need an even number of inputs"
     return None
 
 
-def _swap(layer: Any) -> None:
-    """Changing the class keeps the parameters, their ties, and every reference to the layer."""
-    layer.__class__ = Linear
-    vars(layer).setdefault("epilogue", None)
-
-
 def _quantize(
-    model: nn.Module, layers: list[Linear], dtype: torch.dtype
-) -> Iterator[tuple[Linear, str]]:
+    model: nn.Module, layers: list[nn.Module], recipe: Recipe
+) -> Iterator[tuple[nn.Module, str]]:
     """Quantizes each weight once for all that share it. Yields the other layers, with a reason."""
     holders = collections.defaultdict(list)
     for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            holders[id(parameter)].append(module)
-    read = {child for module in model.modules() for child in _read_directly(module)}
-    willing = set(layers) - read
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders[id(parameter)].append((module, name))
+    willing = {(layer, name) for layer in layers for name in weight_names(layer)}
 
     for layer in layers:
-        if isinstance(layer, QuantizedLinear):  # along with a layer that it is tied to
-            continue
-        weight: Tensor = layer.weight.detach()
-        sharing = holders[id(layer.weight)]
-        if weight.dtype not in HALF_TYPES:
-            yield layer, f"it is {weight.dtype}; call .half() or .bfloat16() on the model first"
-        elif weight.is_meta:
-            yield layer, "its weight is on the meta device; load it first"
-        elif layer in read:
-            yield layer, "its parent reads .weight directly"
-        elif not willing.issuperset(sharing):
-            yield layer, "its weight is tied to a module that needs it in float"
-        else:
-            quantized, scale = lt.quantize(weight, dtype, block=(1, None))
-            for holder in sharing:
-                QuantizedLinear.take_over(holder, quantized, scale)
-
-
-def _read_directly(parent: nn.Module) -> list[nn.Module]:
-    """The children whose weight the parent's forward mentions, as in `self.child.weight`."""
-    forward = inspect.unwrap(type(parent).forward)
-    if not inspect.isfunction(forward):
-        return []
-    steps = (step for step in dis.get_instructions(forward) if step.opname != "EXTENDED_ARG")
-    mentioned = {
-        first.argval
-        for first, second in itertools.pairwise(steps)
-        if first.opname == second.opname == "LOAD_ATTR" and second.argval == "weight"
-    }
-    return [child for name, child in parent.named_children() if name in mentioned]
-
-
-def _report(left: dict[str, list[str]], total: int) -> str:
-    lines = [f"convert passed over {sum(map(len, left.values()))} of {total} linear layers:"]
-    for reason, names in left.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        lines.append(f"  {reason}: {', '.join(names[:_NAMES_SHOWN])}{more}")
-    return "\n".join(lines)
+        held = layer.quantized_weights().values() if isinstance(layer, Holder) else ()
+        if any(recipe_of(stored) != recipe for stored in held):
+            yield layer, "left alone (already quantized to another type)"
+        for name in float_weights(layer):
+            sharing = holders[id(getattr(layer, name))]
+            weight = oriented(layer, getattr(layer, name).detach())
+            if reason := why_not_quantize(weight, recipe):
+                yield layer, f"not quantized ({reason})"
+            elif not willing.issuperset(sharing) or any(
+                oriented(other, getattr(other, its)).stride() != weight.stride()
+                for other, its in sharing
+            ):
+                yield layer, "not quantized (its weight is tied to a module that needs it in float)"
+            else:
+                stored = quantized(weight, recipe)
+                for other, its in sharing:
+                    hold(other, its, stored, weight.dtype)

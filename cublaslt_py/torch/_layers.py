@@ -1,18 +1,23 @@
 """Layers that stand in for nn.Linear."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, nn
 
-from cublaslt_py import linear as _direct_linear
+import cublaslt_py as lt
 
 from . import _epilogues
-from ._functional import linear
-from ._recording import is_intercepted
-
-HALF_TYPES = (torch.float16, torch.bfloat16)
+from ._holder import Holder
+from ._operands import from_operands
+from ._products import (
+    HALF_TYPES,
+    calls_for,
+    check_activations,
+    float_linear,
+    quantized_linear,
+    takes_activations,
+)
 
 
 class Linear(nn.Linear):
@@ -36,85 +41,85 @@ class Linear(nn.Linear):
         self.epilogue = epilogue
 
     def forward(self, input: Tensor) -> Any:
-        if not (is_intercepted(input) or is_grad_enabled()):
-            # self.weight would go through Module.__getattr__, which is slow.
-            parameters: dict[str, Any] = self._parameters
-            try:
-                weight, bias = parameters["weight"], parameters["bias"]
-            except KeyError:  # pruned, parametrized or replicated
-                weight, bias = self.weight, self.bias
-            return _direct_linear(input, weight, bias, epilogue=self.epilogue)
-        return linear(input, self.weight, self.bias, epilogue=self.epilogue)
+        # self.weight would go through Module.__getattr__, which is slow.
+        parameters: dict[str, Any] = self._parameters
+        if "weight" in parameters and "bias" in parameters:
+            weight, bias = parameters["weight"], parameters["bias"]
+        else:  # pruned, parametrized or replicated
+            weight, bias = self.weight, self.bias
+        return float_linear(input, weight, bias, self.epilogue, calls_for(input))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, epilogue={self.epilogue!r}"
 
 
-class QuantizedLinear(nn.Module):
-    """A layer whose frozen weight is int8 or FP8, with a float32 scale for each row."""
+class QuantizedLinear(Holder, nn.Linear):
+    """An nn.Linear whose weight is frozen in 8 or 4 bits.
 
-    in_features: int
-    out_features: int
-    epilogue: str | None
-    bias: nn.Parameter | None
-    quantized_weight: Tensor
-    weight_scale: Tensor
-    _like: Tensor  # empty; has the dtype that .to() would have given a float weight
+    The arguments mean what they do in `linear`, and the tensors are not copied. `dtype` is the type
+    in which `.weight` is read: by default the bias's or the scale's, else bfloat16.
+    """
 
-    @classmethod
-    def take_over(cls, layer: Any, quantized: Tensor, scale: Tensor) -> None:
-        """Turns a Linear into this class in place, so that every reference to it holds."""
-        like = layer.weight.new_empty(0)
-        del layer.weight
-        layer.__class__ = cls
-        # Not called "weight", so that a float checkpoint is refused and not truncated into it.
-        layer.register_buffer("quantized_weight", quantized)
-        layer.register_buffer("weight_scale", scale)
-        layer.register_buffer("_like", like, persistent=False)
-
-    @property
-    def weight(self) -> Tensor:
-        """A float copy, for code that reads the weight instead of calling the layer."""
-        return (self.quantized_weight.float() * self.weight_scale).to(self._like.dtype)
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        scale_b: Tensor,
+        zero_b: Tensor | int | None = None,
+        dq_scale: Tensor | float | None = None,
+        b_dtype: Any = None,
+        epilogue: str | None = None,
+        activations: str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        stored = from_operands(weight, scale_b, zero_b, dq_scale, b_dtype)
+        self.out_features, self.in_features = stored.shape
+        _epilogues.check(epilogue, self.out_features)
+        check_activations(activations)
+        if activations and not takes_activations(stored, activations):
+            raise lt.ArgumentError(
+                f"activations={activations!r} needs a weight of that type with no zero points, and "
+                "scales for the tensor, for rows, or in FP8 for blocks 128 wide."
+            )
+        if bias is not None and bias.shape != (self.out_features,):
+            raise lt.ArgumentError(
+                f"bias has shape {tuple(bias.shape)}, but the weight has {self.out_features} rows."
+            )
+        self.epilogue, self.activations = epilogue, activations
+        if not (bias is None or isinstance(bias, nn.Parameter)):
+            bias = nn.Parameter(bias, requires_grad=False)
+        self.register_parameter("bias", bias)
+        halves = (x.dtype for x in (bias, scale_b) if x is not None and x.dtype in HALF_TYPES)
+        self.hold("weight", stored, dtype or next(halves, torch.bfloat16))
 
     def forward(self, input: Tensor) -> Any:
-        if input.dtype not in HALF_TYPES and not torch.is_autocast_enabled(input.device.type):
-            return linear(input, self.weight, self.bias, epilogue=self.epilogue)
-        buffers, parameters = self._buffers, self._parameters
-        call: Any = linear if is_intercepted(input) or is_grad_enabled() else _direct_linear
-        return call(
-            input,
-            buffers["quantized_weight"],
-            parameters["bias"] if "bias" in parameters else self.bias,  # noqa: SIM401 - lazily
-            scale_b=buffers["weight_scale"],
-            epilogue=self.epilogue,
+        parameters: dict[str, Any] = self._parameters
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401 - lazily
+        weight: Any = self.stored("weight")
+        return quantized_linear(
+            input, weight, bias, self.epilogue, self.activations, calls_for(input)
         )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Lets .to() and .half() move the weight and its scale, but not cast them."""
+    def release(self, name: str, weight: nn.Parameter) -> None:
+        super().release(name, weight)
+        change_class(self, Linear)
 
-        def move(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            fixed = tensor is self.quantized_weight or tensor is self.weight_scale
-            return tensor.to(moved.device) if fixed and moved.dtype != tensor.dtype else moved
-
-        return super()._apply(move, recurse)  # type: ignore[no-untyped-call]
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        """Loading casts, and FP8 values cast to int8 would be silently wrong."""
-        key, dtype = f"{prefix}quantized_weight", self.quantized_weight.dtype
-        if key in state and state[key].dtype != dtype:
-            errors = others[-1]
-            errors.append(
-                f"{key} is {state[key].dtype} in the checkpoint and {dtype} in the model. "
-                "Convert the model with the checkpoint's weights= first."
-            )
-        else:
-            super()._load_from_state_dict(state, prefix, *others)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In older pickles, an empty buffer holds the weight's type."""
+        if "_like" in state["_buffers"]:
+            state["_float_type"] = state["_buffers"].pop("_like").dtype
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, epilogue={self.epilogue!r}, "
-            f"weights={self.quantized_weight.dtype}"
-        )
+        return f"{nn.Linear.extra_repr(self)}, epilogue={self.epilogue!r}, {super().extra_repr()}"
+
+
+def change_class(layer: Any, kind: type) -> None:
+    """In place, which keeps the parameters, their ties, and every reference to the layer."""
+    own = layer.__class__.forward.__get__(layer)
+    layer.__class__ = kind
+    for name in ("forward", "_old_forward"):  # accelerate's hooks keep the bound method
+        if vars(layer).get(name) == own:
+            vars(layer)[name] = layer.__class__.forward.__get__(layer)

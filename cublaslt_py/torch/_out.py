@@ -47,7 +47,7 @@ def _taken_apart(out: Tensor) -> tuple[Tensor, list[int]]:
     torch would do this itself, but it counts the offset from the storage's start. So where the
     graph's input is already a slice, it writes to other rows.
     """
-    base = get_base(out)  # type: ignore[no-untyped-call]
+    base = get_base(out)
     if base is None or base.dtype != out.dtype:
         return out, []
     return base, [out.storage_offset() - base.storage_offset(), *out.shape, *out.stride()]

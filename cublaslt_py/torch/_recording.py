@@ -14,17 +14,20 @@ import cublaslt_py as lt
 from .._model.dtypes import parse
 from ._operator import torch_dtype
 
-_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _EAGER_ONLY = ("stream", "algo", "transpose_a")
 _OPTIONAL = ("bias", "addend", "combine", "out")
 
 
 def is_intercepted(x: Tensor) -> bool:
-    """Whether a tracer, a mode, a tensor subclass, autocast or forward AD must see a call on x."""
+    return is_traced(x) or _is_any_autocast_enabled()
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether a tracer, a mode, a tensor subclass or forward AD must see a call on x."""
     return bool(
         is_dynamo_compiling()
         or type(x) is not Tensor
-        or _is_any_autocast_enabled()
         or _len_torch_dispatch_stack()
         or _get_tracing_state()
         or forward_ad._current_level >= 0
@@ -84,7 +87,7 @@ def operator_arguments(
         if given.get("addend") is not out:
             cast.append("addend")
         for name in cast:
-            if given.get(name) is not None and given[name].dtype in _AUTOCAST_TYPES:
+            if given.get(name) is not None and given[name].dtype in AUTOCAST_TYPES:
                 given[name] = given[name].to(torch.get_autocast_dtype(device))
 
     # An operator's argument has one type, so host numbers arrive apart: factors folded into

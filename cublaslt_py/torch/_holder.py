@@ -1,0 +1,166 @@
+"""A module that may hold weights in quantized form, and still shows them as float ones."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import cublaslt_py as lt
+
+from ._formats.compressed import read_saved
+from ._formats.found import SUFFIXES, Found
+from ._quantized import Quantized
+from ._rounding import quantized, recipe_of
+from ._weight import QuantizedWeight, as_float
+
+# For each weight that a layer can have, the buffers of Quantized's tensors. State dicts hold these.
+BUFFERS = {
+    name: (f"quantized_{name}", *(f"{name}_{field}" for field in Quantized._fields[1:-1]))
+    for name in ("weight", "gate_up_proj", "up_proj", "down_proj")
+}
+
+
+def named(prefix: str, name: str, stored: Quantized) -> dict[str, Tensor]:
+    tensors = zip(BUFFERS[name], stored[:-1], strict=True)
+    return {prefix + key: tensor for key, tensor in tensors if isinstance(tensor, Tensor)}
+
+
+def _rename_saved(name: str, like: Quantized, state: dict[str, Any], prefix: str) -> None:
+    """Gives our names and layout to a linear layer's tensors, if save_pretrained wrote them."""
+    key = prefix + name
+    if name == "weight" and (key in state or f"{key}_packed" in state):
+        tensors = {role: state.pop(key + role) for role in SUFFIXES if key + role in state}
+        state.update(named(prefix, name, read_saved(Found(key, tensors, like.shape), like)))
+
+
+class Holder(nn.Module):
+    activations: str | None = None
+    is_transposed = False  # whether the float weights are (K, N). Quantized ones never are.
+    _float_type: torch.dtype = torch.bfloat16  # what .to() would have made of a float weight
+    _packings: Mapping[str, str | None] = {}
+
+    def stored(self, name: str) -> Quantized | None:
+        buffers: dict[str, Any] = self._buffers
+        values, scale, zero, factor, order = BUFFERS[name]
+        if values not in buffers:
+            return None
+        optional = buffers.get(zero), buffers.get(factor), buffers.get(order)
+        return Quantized(buffers[values], buffers[scale], *optional, self._packings.get(name))
+
+    def quantized_weights(self) -> dict[str, Quantized]:
+        return {name: stored for name in BUFFERS if (stored := self.stored(name))}
+
+    def hold(self, name: str, stored: Quantized, dtype: torch.dtype) -> None:
+        """Puts a quantized weight in the place of the one of that name."""
+        self._forget(name)
+        for key, tensor in named("", name, stored).items():
+            self.register_buffer(key, tensor)
+        self._packings, self._float_type = {**self._packings, name: stored.packing}, dtype
+
+    def release(self, name: str, weight: nn.Parameter) -> None:
+        """Puts a float weight in the place of a quantized one."""
+        self._forget(name)
+        self.register_parameter(name, weight)
+
+    def _forget(self, name: str) -> None:
+        self._parameters.pop(name, None)
+        for key in BUFFERS[name]:
+            self._buffers.pop(key, None)
+
+    def oriented(self, weight: Tensor) -> Tensor:
+        """From the float weight's order of axes to the quantized one's, or back."""
+        return weight.mT if self.is_transposed else weight
+
+    def __getattr__(self, name: str) -> Any:
+        if name in BUFFERS and (stored := self.stored(name)):
+            return self.oriented(as_float(stored, self._float_type))
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in BUFFERS or not self.stored(name):
+            super().__setattr__(name, value)
+        elif isinstance(value, QuantizedWeight) and self._can_share(name, value):
+            self.hold(name, value.stored, self._float_type)
+        elif isinstance(value, nn.Parameter) and not isinstance(value, QuantizedWeight):
+            self.release(name, value)  # it may be tied, or trained
+        elif isinstance(value, Tensor):
+            getattr(self, name).assign(value)
+        else:
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}.")
+
+    def _can_share(self, name: str, weight: QuantizedWeight) -> bool:
+        return weight.shape == getattr(self, name).shape and weight.is_whole(self.is_transposed)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Lets .to() and .half() move the quantized tensors, but not cast them."""
+        weights = self.quantized_weights().values()
+        fixed = {id(tensor) for stored in weights for tensor in stored}
+        for stored in weights:
+            self._float_type = fn(stored.values.new_empty(0, dtype=self._float_type)).dtype
+
+        def move(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            is_cast = id(tensor) in fixed and moved.dtype != tensor.dtype
+            return tensor.to(moved.device) if is_cast else moved
+
+        return super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        try:
+            for name, stored in self.quantized_weights().items():
+                if prefix + BUFFERS[name][0] not in state and self._arrives_in_float(
+                    name, state, prefix
+                ):
+                    if not stored.values.is_meta:
+                        self._turn_float(name)
+                        return self._load_from_state_dict(state, prefix, *others)
+                    weight = self.oriented(state.pop(prefix + name)).to(self._float_type)
+                    state.update(named(prefix, name, quantized(weight, recipe_of(stored))))
+                _rename_saved(name, stored, state, prefix)
+                self._check_types(name, state, prefix)
+        except lt.ArgumentError as error:
+            others[-1].append(str(error))
+        else:
+            super()._load_from_state_dict(state, prefix, *others)
+
+    def _arrives_in_float(self, name: str, state: dict[str, Any], prefix: str) -> bool:
+        saved, shape = state.get(prefix + name), getattr(self, name).shape
+        if saved is None or saved.itemsize == 1:
+            return False
+        if saved.shape != shape:
+            raise lt.ArgumentError(
+                f"{prefix}{name} has shape {tuple(saved.shape)} in the checkpoint, and "
+                f"{tuple(shape)} in the model."
+            )
+        return True
+
+    def _turn_float(self, name: str) -> None:
+        """Older state dicts hold in float some weights that convert now quantizes."""
+        warnings.warn(
+            "The state dict has float weights for quantized layers, so those layers are float "
+            "again. Call convert to quantize them.",
+            stacklevel=1,
+        )
+        like = getattr(self, name)
+        self.release(
+            name, nn.Parameter(torch.empty(like.shape, dtype=like.dtype, device=like.device))
+        )
+
+    def _check_types(self, name: str, state: dict[str, Any], prefix: str) -> None:
+        """Loading casts, and FP8 values cast to int8 would be silently wrong."""
+        for buffer in BUFFERS[name][:2]:
+            saved, held = state.get(prefix + buffer), self._buffers.get(buffer)
+            if saved is None or held is None or min(saved.itemsize, held.itemsize) > 1:
+                continue
+            if saved.dtype != held.dtype:
+                raise lt.ArgumentError(
+                    f"{prefix}{buffer} is {saved.dtype} in the checkpoint and {held.dtype} in the "
+                    "model. Convert the model with the checkpoint's weights= first."
+                )
+
+    def extra_repr(self) -> str:
+        kinds = {str(x.packing or x.values.dtype) for x in self.quantized_weights().values()}
+        activations = f", activations={self.activations!r}" if self.activations else ""
+        return f"weights={' and '.join(sorted(kinds)) or 'float'}{activations}"
