@@ -41,7 +41,7 @@ def build(settings: dict[str, Any], scratch: Path) -> Any:
     model: Any = getattr(
         transformers, str(usual) if name.lower() == str(usual).lower() else name, None
     )
-    if not (isinstance(model, type) and issubclass(model, PreTrainedModel)):
+    if PreTrainedModel not in getattr(model, "__mro__", ()):
         raise ArgumentError(f"transformers {version} has no model {name!r:.60}, {_NO_CODE}")
     if model.config_class is type(config.get_text_config()):
         config = config.get_text_config()

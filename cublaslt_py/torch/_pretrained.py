@@ -79,7 +79,10 @@ def _class(config: Any) -> Any:
     name = config.architectures[0]
     remote = getattr(config, "auto_map", {})
     automatic = (auto for auto, path in remote.items() if str(path).endswith(f".{name}"))
-    if (kind := getattr(transformers, next(automatic, name), None)) is None:
+    # Older configs have LLaMA for Llama.
+    own = (x for x in dir(transformers) if x.lower() == str(name).lower())
+    known = name if hasattr(transformers, name) else next(own, name)
+    if (kind := getattr(transformers, next(automatic, known), None)) is None:
         raise lt.NotSupportedError(
             f"The config's architectures names {name!r:.80}, which transformers "
             f"{transformers.__version__} lacks."

@@ -116,7 +116,14 @@ def packed(nibbles: Tensor) -> Tensor:
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """Few of torch's functions take FP8 types, but all of them move bytes."""
-    return tensor.contiguous().view(torch.uint8)
+    return reinterpreted(tensor, torch.uint8)
+
+
+def reinterpreted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Along the last axis. view alone minds the strides of axes of length 1."""
+    *others, length = tensor.shape
+    flat = tensor.contiguous().view(-1).view(dtype)
+    return flat.view(*others, length * tensor.itemsize // dtype.itemsize)
 
 
 def with_row_scales(weight: Quantized) -> Quantized:

@@ -4,14 +4,23 @@ import copy
 import io
 
 import pytest
-from torch_support import assert_near, assert_same, normal, on_each_device, reference, torch
+from torch_support import (
+    assert_near,
+    assert_same,
+    normal,
+    on_each_device,
+    pickled,
+    reference,
+    relative_error,
+    torch,
+)
 
 import cublaslt_py as lt
 import cublaslt_py.torch as ltt
 
 nn = torch.nn
 pytestmark = pytest.mark.filterwarnings("error:convert", "ignore::cublaslt_py.NoGpuWarning")
-for_each_weight_type = pytest.mark.parametrize("weights", ["int8", "fp8"])
+for_each_weight_type = pytest.mark.parametrize("weights", ["int8", "fp8", "int4"])
 
 
 @pytest.fixture(autouse=True)
@@ -28,10 +37,6 @@ def mlp(device="cpu", dtype=torch.float16):
 
 def batch(device="cpu", dtype=torch.float16):
     return normal(3, 7, 64, device=device, dtype=dtype)
-
-
-def relative_error(result, expected):
-    return ((result.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 @on_each_device
@@ -116,10 +121,11 @@ def test_casts_leave_the_quantized_weight_and_its_scale(weights):
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_move_with_a_cast_moves_every_tensor(weights, device):
     model = ltt.convert(mlp(), weights)
-    expected, dtype = model(batch()), model[0].quantized_weight.dtype
+    expected, dtypes = model(batch()), [tensor.dtype for tensor in model.buffers()]
     model.to(device, torch.bfloat16)
     assert {tensor.device.type for tensor in model.buffers()} == {device}
-    assert (model[0].quantized_weight.dtype, model[0].weight_scale.dtype) == (dtype, torch.float32)
+    assert [tensor.dtype for tensor in model.buffers()] == dtypes
+    assert model[0].weight_scale.dtype == (torch.float16 if weights == "int4" else torch.float32)
     if device == "cuda":
         assert relative_error(model(batch(device, torch.bfloat16)).cpu(), expected) < 0.02
 
@@ -131,20 +137,146 @@ def test_quantized_model_survives_copying_and_saving(device, weights):
     saved = io.BytesIO()
     torch.save(model.state_dict(), saved)
     loaded.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
-    whole = io.BytesIO()
-    torch.save(model, whole)
-    unpickled = torch.load(io.BytesIO(whole.getvalue()), weights_only=False)
-    for other in (loaded, unpickled, copy.deepcopy(model)):
+    for other in (loaded, pickled(model), copy.deepcopy(model)):
         assert_same(other(batch(device)), model(batch(device)))
 
 
-@pytest.mark.parametrize("saved", [None, "fp8"])
+@pytest.mark.parametrize("saved", ["int4", "fp8"])
 def test_a_checkpoint_of_another_weight_type_is_refused(saved):
     model = ltt.convert(mlp(), "int8")
     before = model[0].quantized_weight.clone()
     with pytest.raises(RuntimeError, match="quantized_weight"):
         model.load_state_dict(ltt.convert(mlp(), saved).state_dict())
     assert_same(model[0].quantized_weight, before)
+
+
+def test_a_float_checkpoint_makes_the_layers_float_again():
+    """Released state dicts hold in float what convert then passed over."""
+    model, saved = ltt.convert(mlp(), "int8"), mlp()
+    with pytest.warns(UserWarning, match="float again"):
+        model.load_state_dict(saved.state_dict())
+    assert type(model[0]) is ltt.Linear
+    assert_same(model[0].weight, saved[0].weight)
+    assert_near(model(batch()), saved(batch()))
+
+
+def test_a_float_checkpoint_of_another_shape_is_refused_and_changes_nothing():
+    model = ltt.convert(mlp(), "int8")
+    before = model[2].quantized_weight.clone()
+    with pytest.raises(RuntimeError, match=r"2.weight has shape \(32, 127\)"):
+        model.load_state_dict({"2.weight": torch.ones(32, 127)}, strict=False)
+    assert_same(model[2].quantized_weight, before)
+
+
+@on_each_device
+@for_each_weight_type
+@pytest.mark.parametrize("saved", ["float", "quantized"])
+def test_a_model_converted_on_meta_takes_its_weights_later(device, weights, saved):
+    original = mlp(device)
+    expected = ltt.convert(copy.deepcopy(original), weights)
+    with torch.device("meta"):
+        model = ltt.convert(mlp("meta"), weights)
+    model.load_state_dict((original if saved == "float" else expected).state_dict(), assign=True)
+    assert_same(model.to(device)(batch(device)), expected(batch(device)))
+
+
+@on_each_device
+@pytest.mark.parametrize("columns", [2, 100, 128, 330])
+def test_int4_is_within_half_a_step_of_each_group(device, columns):
+    layer = nn.Linear(columns, 24, device=device, dtype=torch.float16)
+    layer.weight[0], layer.weight[1] = 0, layer.weight[1].abs() + 1
+    layer.weight[:, 128:] /= 50  # one scale for the row would lose these
+    weight = layer.weight.double()
+    ltt.convert(layer, "int4")
+    assert layer.quantized_weight.shape == (24, columns // 2)
+    for real, stored in zip(weight.split(128, 1), layer.weight.split(128, 1), strict=True):
+        step = (real.amax(1).clamp(min=0) - real.amin(1).clamp(max=0)) / 15
+        assert ((stored - real).abs().amax(1) <= 0.52 * step).all()
+    x = normal(5, columns, device=device, dtype=torch.float16)
+    assert_near(layer(x), reference(x, layer.weight, layer.bias))
+
+
+@on_each_device
+@pytest.mark.parametrize("weights", ["int8", "fp8", "e5m2"])
+def test_8_bit_weights_are_those_of_quantize(device, weights):
+    layer = nn.Linear(4100, 520, device=device, dtype=torch.bfloat16)  # in several parts
+    layer.weight[0], layer.weight[1, 1:] = 0, layer.weight[1, 1:] / 1e5
+    values, scale = lt.quantize(layer.weight.detach(), weights, block=(1, None))
+    ltt.convert(layer, weights)
+    assert_same(layer.weight_scale, scale)
+    assert_same(layer.quantized_weight, values)
+
+
+@for_each_weight_type
+def test_a_nan_in_a_weight_spoils_its_row_alone(weights):
+    layer = mlp()[0]
+    layer.weight[3, 5] = torch.nan
+    result = ltt.convert(layer, weights)(batch()).flatten(0, 1)
+    assert (
+        result.isnan().all(0).nonzero().tolist()
+        == result.isnan().any(0).nonzero().tolist()
+        == [[3]]
+    )
+
+
+@on_each_device
+@pytest.mark.parametrize("weights", ["int8", "fp8"])
+def test_activations_are_quantized_only_with_many_rows(device, weights):
+    plain = ltt.convert(nn.Linear(4096, 4096, device=device, dtype=torch.bfloat16), weights)
+    layer = ltt.convert(copy.deepcopy(plain), activations=weights)
+    few, many = (normal(2, rows, 4096, device=device, dtype=torch.bfloat16) for rows in (2, 160))
+    assert_same(layer(few), plain(few))
+    values, scale = lt.quantize(many, weights, block=(1, None))
+    exact = reference(values.double() * scale, layer.weight, layer.bias)
+    assert layer(many).dtype == torch.bfloat16
+    assert relative_error(layer(many), exact) < 0.004 < relative_error(plain(many), exact)
+
+
+def test_skip_takes_names_and_patterns():
+    def converted(skip):
+        model = ltt.convert(nn.ModuleDict({"body": mlp(), "tail": mlp()}), "int8", skip=skip)
+        return [name for name, layer in model.named_modules() if type(layer) is nn.Linear]
+
+    assert converted(["body.0", "tail.2"]) == ["body.0", "tail.2"]
+    assert converted("tail") == ["tail.0", "tail.2"]
+    assert converted({"*.2"}) == ["body.2", "tail.2"]
+    with pytest.warns(UserWarning, match="no module for 'head' in skip"):
+        assert converted(["head"]) == []
+
+
+def test_the_warning_counts_weights_of_any_class_but_embeddings():
+    model = nn.Sequential(nn.Embedding(999, 8), nn.Linear(30, 10), nn.Conv1d(10, 10, 1)).half()
+    with pytest.warns(UserWarning, match=r"0 of 1 .* 25.0% of the weights.*\n.*Conv1d.*: 2$"):
+        ltt.convert(model, "int4")
+
+
+@on_each_device
+@pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_tensors_give_what_they_gave(device, weights):
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2).to(device, torch.float16).eval()
+    seen = []
+    model.layers[1].register_forward_hook(lambda _, x, y: seen.append(y.is_nested))
+    padding = torch.arange(7, device=device) >= torch.tensor([[7], [3], [5]], device=device)
+    expected = model(batch(device), src_key_padding_mask=padding)
+    ltt.convert(model, weights, skip=["layers.0", "*.self_attn"])
+    assert relative_error(model(batch(device), src_key_padding_mask=padding), expected) < 0.01
+    assert seen == [True, True]
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("dtype", "weights"),
+    [(torch.float32, None), (torch.float16, None), (torch.bfloat16, None), (torch.half, "int8")],
+)
+def test_autocast_in_inference(device, dtype, weights):
+    original, x = mlp(device, dtype), batch(device, torch.float32)
+    model = ltt.convert(copy.deepcopy(original), weights)
+    with torch.autocast(device, torch.bfloat16):
+        result, expected = model(x), original(x)
+    assert result.dtype == torch.bfloat16
+    assert relative_error(result, expected) < 0.02
 
 
 def test_ties_hold():
@@ -190,31 +322,39 @@ def test_customised_layers_are_left_alone_and_reported(weights, change, reason):
     assert_same(model[0](batch()), expected)
 
 
-def test_a_parent_that_reads_the_weight_keeps_it_in_float():
+def test_a_parent_that_reads_the_weight_gets_the_quantized_one():
     model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).half().eval()
     expected = model(batch())
-    with pytest.warns(UserWarning, match=r"parent reads .weight directly\): linear1, linear2"):
+    with pytest.warns(UserWarning, match="1 of 3 .* 50.0% of the weights"):
         ltt.convert(model, "int8")
-    assert_near(model(batch()), expected)
+    assert type(model.linear1) is ltt.QuantizedLinear
+    assert relative_error(model(batch()), expected) < 0.01
 
 
 @pytest.mark.parametrize(
-    ("device", "dtype", "reason"),
-    [("cpu", torch.float32, r"float32; call \.half\(\)"), ("meta", torch.float16, "meta device")],
+    ("columns", "dtype", "reason"),
+    [(8, torch.float32, r"float32; call \.half\(\)"), (7, torch.float16, "even number")],
 )
-def test_weights_that_cannot_be_quantized_are_reported(device, dtype, reason):
-    model = nn.Sequential(*(nn.Linear(8, 8, device=device, dtype=dtype) for _ in range(7)))
+def test_weights_that_cannot_be_quantized_are_reported(columns, dtype, reason):
+    model = nn.Sequential(*(nn.Linear(columns, 8, dtype=dtype) for _ in range(7)))
     with pytest.warns(UserWarning, match=f"7 of 7 .*\n.*{reason}.*: 0, 1, 2, 3, 4 and 2 more"):
-        ltt.convert(model, "fp8")
+        ltt.convert(model, "int4")
     assert all(type(layer) is ltt.Linear and layer.weight.dtype == dtype for layer in model)
 
 
 def test_bad_arguments_change_nothing():
     model = mlp()
-    for weights in ("int4", "fp16", "fp4", 8, True):
+    for weights in ("int3", "uint4", "fp16", "fp4", 8, True):
         with pytest.raises(lt.ArgumentError, match="weights must be"):
             ltt.convert(model, weights)
+    for weights, activations in ((None, "fp8"), ("int8", "fp8"), ("int4", "int8"), ("fp8", True)):
+        with pytest.raises(lt.ArgumentError, match="activations"):
+            ltt.convert(model, weights, activations=activations)
+    with pytest.raises(TypeError, match="skip must hold"):
+        ltt.convert(model, skip=[model[0]])
     assert type(model[0]) is nn.Linear
+    with pytest.raises(lt.ArgumentError, match="convert on it first"):
+        ltt.warm_up(model)
     with pytest.raises(TypeError, match="not OrderedDict"):
         ltt.convert(model.state_dict())
     with pytest.warns(UserWarning, match=r"no nn\.Linear in this Conv1d"):

@@ -1,5 +1,7 @@
 """What the tests of cublaslt_py.torch share. Importing it skips the test file without torch."""
 
+import io
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -45,3 +47,13 @@ def assert_same(result, expected):
     assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
     assert result.device == expected.device
     assert torch.equal(result.double(), expected.double())
+
+
+def relative_error(result, expected):
+    return ((result.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def pickled(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

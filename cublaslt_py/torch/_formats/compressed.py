@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 import cublaslt_py as lt
 
 from ..._model.strided import ceil_div
-from .._quantized import FP4, Quantized, as_bytes, packed, with_row_scales
+from .._quantized import FP4, Quantized, as_bytes, packed, reinterpreted, with_row_scales
 from .found import FLOATS, GROUPS, Found, Read, block_size, codes_in, group_size, setting
 
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -249,4 +249,4 @@ def _written_integers(
 
 
 def _words(codes: Tensor) -> Tensor:
-    return pad(codes, (0, -codes.shape[1] % 4)).contiguous().view(torch.int32)
+    return reinterpreted(pad(codes, (0, -codes.shape[1] % 4)), torch.int32)
