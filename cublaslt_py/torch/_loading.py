@@ -66,7 +66,7 @@ class Loader(Saver):
 
     def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
         self._model, self._files = model, given["checkpoint_files"]
-        self._in_float32 = model._get_dtype_plan(given["dtype"])
+        self._in_float32 = model._get_dtype_plan(model.config.dtype)
         self._types = {name: x.dtype for name, x in model.named_parameters()}
 
     def update_weight_conversions(self, transforms: list[Any], *_: Any) -> list[Any]:
