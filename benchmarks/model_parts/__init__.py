@@ -1,0 +1,1 @@
+"""The parts of models.py, and the architectures that they share."""
