@@ -15,6 +15,10 @@ from .._quantized import FP4, Quantized, as_bytes, packed, reinterpreted, with_r
 from .found import FLOATS, GROUPS, Found, Read, block_size, codes_in, group_size, setting
 
 _E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+_FORMATS = (
+    "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision", "dense",
+)  # fmt: skip
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
 
 
@@ -83,6 +87,7 @@ class Scheme(NamedTuple):
 
 
 def reader(config: Mapping[str, Any]) -> Callable[[Found], Read]:
+    setting(config, "format", _FORMATS, "mixed-precision")
     setting(config, "transform_config", ({},), {})  # rotations that run beside the layers
     setting(config.get("sparsity_config") or {}, "format", ("dense",), "dense")
     groups = config.get("config_groups") or {}
