@@ -28,8 +28,7 @@ from harness.report import attempt, failures, row, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parent / "data" / "opticks.txt"
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WINDOW = 512  # enough rows that activations are quantized
+WINDOW = 512
 
 # `convert`'s weights and activations.
 RECIPES = {
@@ -87,11 +86,12 @@ def main() -> None:
     tokens = tokenizer(TEXT.read_text(encoding="utf-8"), return_tensors="pt").input_ids[0]
     if not 0 < options.windows <= len(tokens) // WINDOW:
         parser.error(f"--windows must be from 1 to {len(tokens) // WINDOW}, which the text fills")
-    windows = tokens[: options.windows * WINDOW].view(-1, WINDOW).to(DEVICE)
+    windows = tokens[: options.windows * WINDOW].view(-1, WINDOW)
     load = transformers.AutoModelForCausalLM.from_pretrained
-    original = load(options.model, dtype=torch.bfloat16).to(DEVICE)
+    # On the host every layer quantizes its activations. On a GPU these small ones would not.
+    original = load(options.model, dtype=torch.bfloat16)
 
-    title = f"{options.model} on {DEVICE}, {len(windows)} windows of {WINDOW} tokens"
+    title = f"{options.model}, {len(windows)} windows of {WINDOW} tokens"
     table(title, "recipe", "perplexity", "change", "KL divergence", "same top token")
     expected = [logits_of(original, window) for window in windows]
     baseline = mean_score(windows, expected, expected)

@@ -1,22 +1,19 @@
 """Making a product of the library into torch operators, with and without `out`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._compile import _disable_dynamo
+from torch import Tensor
 
 from .._model.dtypes import parse
 from .._model.problem import GATES
 from .._model.strided import Shape, resized
 from .._operations.checks import SCALES, default_out_dtype
 from . import _out
+from ._shortcut import add_shortcut
 
 _TERMS = ("bias", "addend", "combine", *SCALES, "alpha", "beta", "divisor", "epilogue")
-_LIBRARY: Any = torch.library.Library("cublaslt_py", "FRAGMENT")
-_AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 
 
 def torch_dtype(dtype: Any, argument: str) -> torch.dtype:
@@ -36,26 +33,11 @@ def weight_rows(weight: Tensor, b_dtype: str | None) -> int:
     return resized(tuple(weight.shape), weight.stride(), *bits, "weight")[0][-2]
 
 
-def _untraced(kernel: Callable[..., Any]) -> Any:
-    """Unlike torch.compiler.disable, this does not import the compiler until the first call."""
-    return _disable_dynamo(functools.partial(kernel))  # it writes to what it is given
-
-
-@functools.cache
-def _only_the_device_follows(keys: int) -> bool:
-    """Whether no mode, subclass or tracer waits between autograd and the product."""
-    following = torch.DispatchKeySet.from_raw_repr(keys) & _AFTER_AUTOGRAD
-    return following.highestPriorityTypeId().name in ("CPU", "CUDA")
-
-
 class Operator:
     """`cublaslt_py::name`, which returns its result, and `name_out`, which fills a first argument.
 
     `tensors` and `options` are the schema's two parts. `rows` gives the result's shape but for its
-    last axis, from the arguments by name. `gradient.apply` takes a function that computes the
-    result, the options and the tensors.
-
-    It is registered piece by piece: torch.library.custom_op's wrappers cost more than the product.
+    last axis, from the arguments by name.
     """
 
     def __init__(
@@ -65,34 +47,22 @@ class Operator:
         tensors: Sequence[str],
         options: Sequence[str],
         rows: Callable[[dict[str, Any]], Shape],
-        gradient: Any,
     ) -> None:
-        self._function, self._rows, self._gradient = function, rows, gradient
+        self._function, self._rows = function, rows
         self._names = [declaration.split()[1] for declaration in tensors]
         arguments = ", ".join([*tensors, "*", *options])
-        _LIBRARY.define(f"{name}({arguments}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-        self._returning = getattr(torch.ops.cublaslt_py, name).default
-        _LIBRARY.impl(name, _untraced(self._run), "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, _untraced(self._record), "Autograd", with_keyset=True)
-        torch.library.register_fake(self._returning, self._result, lib=_LIBRARY)
-        self._filling = _out.define(name, arguments, self._run, self._returning)
+        self.returning = torch.library.custom_op(
+            f"cublaslt_py::{name}", self._run, mutates_args=(), schema=f"({arguments}) -> Tensor"
+        )
+        add_shortcut(name, self._run)
+        self.returning.register_fake(self._result)
+        self._filling = _out.define(name, arguments, self._run, self.returning)
 
     def __call__(self, *tensors: Any, out: Tensor | None = None, **arguments: Any) -> Tensor:
         if out is None:
-            return cast(Tensor, self._returning(*tensors, **arguments))
+            return cast(Tensor, self.returning(*tensors, **arguments))
         self._filling(out, *tensors, **arguments)
         return out
-
-    def _record(self, keys: Any, *tensors: Any, **options: Any) -> Any:
-        has_gradient = is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-        if not has_gradient and _only_the_device_follows(keys.raw_repr()):
-            return self._run(*tensors, **options)
-
-        def compute() -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return self._returning.redispatch(keys & _AFTER_AUTOGRAD, *tensors, **options)
-
-        return self._gradient.apply(compute, options, *tensors) if has_gradient else compute()
 
     def _run(self, *tensors: Any, divisor: Any = None, zero: Any = None, **options: Any) -> Any:
         for name, tensor in zip(self._names, tensors, strict=True):

@@ -1,6 +1,5 @@
 """The custom operators, through which autograd and torch.compile see the library."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +12,7 @@ from .._model.strided import Shape
 from .._operations.checks import SCALES
 from .._operations.quantize import new_scale_layout
 from ._operator import Operator
+from ._shortcut import add_shortcut
 
 TO_TRAIN_EXPERTS = "train with cublaslt_py.torch.linear on each expert's rows"
 _REMEDY = "Detach the inputs, or call under torch.no_grad()."
@@ -32,22 +32,11 @@ _LINEAR_OPTIONS = ("Scalar? alpha=None", "Scalar? beta=None", *_OPTIONS)
 _PACKING = ("float? zero=None", "str? b_dtype=None")
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Tensor], options: Any, *inputs: Any) -> Tensor:
-        output = compute()
-        _save(ctx, inputs, options, output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_gradients(ctx, grad, ctx.needs_input_grad[2:])
-
-
-def _save(ctx: Any, inputs: Any, options: dict[str, Any], output: Tensor) -> None:
+def _save(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Tensor) -> None:
     x, weight, bias, addend, scale_a, scale_b, dq_scale, scale_out, *more = inputs
     zero_b = more[0] if more else None
-    if any(x is not None for x in (options.get("epilogue"), options.get("divisor"), scale_out)):
+    options = keyword_only_inputs
+    if any(value is not None for value in (options["epilogue"], options["divisor"], scale_out)):
         raise lt.NotSupportedError(
             "The operator has no gradient through an epilogue or scale_out. "
             "Call cublaslt_py.torch.linear, which has."
@@ -77,27 +66,26 @@ def _save(ctx: Any, inputs: Any, options: dict[str, Any], output: Tensor) -> Non
     ctx.terms = [None if term is None else (term.shape, term.dtype) for term in (bias, addend)]
 
 
-def _gradients(ctx: Any, grad: Tensor, wanted: tuple[bool, ...]) -> list[Tensor | None]:
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, scale_b, dq_scale, zero_b = ctx.saved_tensors
-    alpha, beta = ctx.options.get("alpha"), ctx.options.get("beta")
-    precision = ctx.options.get("precision", "default")
+    alpha, beta, precision = (ctx.options[name] for name in ("alpha", "beta", "precision"))
 
     def times(left: Tensor, right: Tensor, scale: Tensor | None = None, **stored: Any) -> Tensor:
         """left @ conj(alpha * dq_scale * scale * right)"""
         operands = left.to(ctx.dtype), right.conj().mT, None, None, None, scale, dq_scale, None
         return product(*operands, alpha=_conjugate(alpha), precision=precision, **stored)
 
-    grads: list[Tensor | None] = [None] * len(wanted)
+    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if weight is not None:
         stored = {name: ctx.options.get(name) for name in ("zero", "b_dtype")}
         grads[0] = times(grad, weight, _transposed(scale_b), zero_b=_transposed(zero_b), **stored)
     if x is not None:
         grads[1] = times(_rows(grad).mT, _rows(x))
-    if wanted[2]:
+    if ctx.needs_input_grad[2]:
         grads[2] = _summed(_rows(grad), *ctx.terms[0])
-    if wanted[3]:
+    if ctx.needs_input_grad[3]:
         grads[3] = _summed(grad if beta is None else grad * _conjugate(beta), *ctx.terms[1])
-    return grads
+    return tuple(grads)
 
 
 def _transposed(grid: Tensor | None) -> Tensor | None:
@@ -124,16 +112,15 @@ def _rows_of_x(given: dict[str, Any]) -> Shape:
     return tuple(given["x"].shape[:-1])
 
 
-linear = Operator("linear", lt.linear, _LINEAR, _LINEAR_OPTIONS, _rows_of_x, _Product)
+def _linear(name: str, tensors: tuple[str, ...], options: tuple[str, ...]) -> Operator:
+    operator = Operator(name, lt.linear, tensors, options, _rows_of_x)
+    operator.returning.register_autograd(_gradients, setup_context=_save)
+    return operator
+
+
+linear = _linear("linear", _LINEAR, _LINEAR_OPTIONS)
 # A second operator, since a tensor cannot be a keyword, nor be added before a released keyword.
-packed_linear = Operator(
-    "packed_linear",
-    lt.linear,
-    (*_LINEAR, "Tensor? zero_b"),
-    _LINEAR_OPTIONS + _PACKING,
-    _rows_of_x,
-    _Product,
-)
+packed_linear = _linear("packed_linear", (*_LINEAR, "Tensor? zero_b"), _LINEAR_OPTIONS + _PACKING)
 
 
 def product(
@@ -156,34 +143,24 @@ def _rows_of_experts(given: dict[str, Any]) -> Shape:
 
 
 def _experts(name: str, indices: str, *more: str) -> Operator:
-    class NoGradient(torch.autograd.Function):
+    def refuse(ctx: Any, grad: Tensor) -> NoReturn:
         """Only a graph that was traced without gradients, and then run with them, comes here."""
-
-        @staticmethod
-        def forward(ctx: Any, compute: Callable[[], Tensor], *inputs: Any) -> Tensor:
-            return compute()
-
-        @staticmethod
-        def backward(ctx: Any, grad: Tensor) -> NoReturn:
-            raise lt.NotSupportedError(
-                f"{name} has no gradient. Detach its result, or {TO_TRAIN_EXPERTS}."
-            )
+        raise lt.NotSupportedError(
+            f"{name} has no gradient. Detach its result, or {TO_TRAIN_EXPERTS}."
+        )
 
     tensors = *_OPERANDS, indices, "Tensor? bias", *more, *_SCALES, "Tensor? zero_b"
     options = "Scalar? alpha=None", *_OPTIONS, *_PACKING
-    return Operator(name, getattr(lt, name), tensors, options, _rows_of_experts, NoGradient)
+    operator = Operator(name, getattr(lt, name), tensors, options, _rows_of_experts)
+    operator.returning.register_autograd(refuse)
+    return operator
 
 
 grouped_linear = _experts("grouped_linear", "Tensor offsets")
 routed_linear = _experts("routed_linear", "Tensor experts", "Tensor? combine")
 
 
-@torch.library.custom_op(
-    "cublaslt_py::quantize",
-    mutates_args=(),
-    schema="(Tensor x, ScalarType dtype, int[]? block, Tensor? scale, float? divisor) -> Tensor[]",
-)
-def quantize(
+def _quantize(
     x: Tensor,
     dtype: torch.dtype,
     block: list[int] | None,
@@ -195,6 +172,15 @@ def quantize(
     sizes = block and tuple(None if size == WHOLE else size for size in block)
     values, made = lt.quantize(x, dtype, block=sizes, scale=given)
     return [values, made] if given is None else [values]
+
+
+quantize = torch.library.custom_op(
+    "cublaslt_py::quantize",
+    _quantize,
+    mutates_args=(),
+    schema="(Tensor x, ScalarType dtype, int[]? block, Tensor? scale, float? divisor) -> Tensor[]",
+)
+add_shortcut("quantize", _quantize)
 
 
 @quantize.register_fake

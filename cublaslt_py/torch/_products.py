@@ -12,7 +12,8 @@ import cublaslt_py as lt
 
 from . import _epilogues, _experts, _functional
 from ._quantized import Quantized
-from ._recording import AUTOCAST_TYPES, is_traced, needs_grad
+from ._recording import AUTOCAST_TYPES, needs_grad
+from ._shortcut import is_traced
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 ACTIVATIONS = {"fp8": (torch.float8_e4m3fn, torch.float8_e5m2), "int8": (torch.int8,)}
@@ -24,8 +25,18 @@ def capability(x: Tensor) -> tuple[int, int]:
 
 
 def _quantizing_pays(x: Tensor, rows: int, weight: Quantized) -> bool:
-    """Whether a pass over x, and then an 8-bit product, is faster. `rows` meet each matrix."""
-    return rows > 64 and (weight.values.dtype == torch.int8 or capability(x) >= (8, 9))
+    """Whether a pass over x, and then an 8-bit product, is faster. `rows` meet each matrix.
+
+    Fitted on an H200. The first rows ride free on reading the weight, and the pass costs a launch
+    and about as much as the product gains in 512 columns.
+    """
+    *experts, n, k = weight.values.shape
+    paying_rows = (rows - 32) * experts[0] if experts else rows - 64
+    if not x.is_cuda:  # where speed is not the point, it shows the effect on accuracy
+        return paying_rows > 0
+    if paying_rows * max(n - 512, 0) * k < 3_400_000_000:
+        return False
+    return weight.values.dtype == torch.int8 or capability(x) >= (8, 9)
 
 
 class Calls(NamedTuple):
@@ -64,7 +75,7 @@ def float_linear(
     if x.is_nested:
         return _epilogues.apply(epilogue, functional.linear(x, weight, bias))
     if calls is not RECORDED and _is_any_autocast_enabled():
-        x, bias = _autocast(x), bias if bias is None else _autocast(bias)
+        x, bias = _autocast(x), _autocast(bias)
         if weight.dtype != x.dtype:  # torch keeps a weight's cast for its next call
             return _epilogues.apply(epilogue, functional.linear(x, weight, bias))
     return calls.linear(x, weight, bias, epilogue=epilogue)
@@ -79,7 +90,7 @@ def quantized_linear(
     calls: Calls,
 ) -> Any:
     if _is_any_autocast_enabled():
-        x = _autocast(x)
+        x, bias = _autocast(x), _autocast(bias)
     if x.dtype not in HALF_TYPES or x.is_nested:
         return float_linear(x, weight.dequantized(x.dtype), bias, epilogue, calls)
     values, scale, zero, factor, order, packing = weight
@@ -163,9 +174,11 @@ def _in_order(x: Tensor, order: Tensor) -> Tensor:
     return x.index_select(-1, order)
 
 
-def _autocast(x: Tensor) -> Tensor:
+def _autocast(x: Any) -> Any:
+    if x is None or x.dtype not in AUTOCAST_TYPES:
+        return x
     device = "cuda" if x.is_cuda else "cpu"
-    if x.dtype in AUTOCAST_TYPES and torch.is_autocast_enabled(device):
+    if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         return x if x.dtype == dtype else x.to(dtype)
     return x

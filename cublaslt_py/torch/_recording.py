@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _get_tracing_state, _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 import cublaslt_py as lt
 
 from .._model.dtypes import parse
 from ._operator import torch_dtype
+from ._shortcut import is_traced
 
 AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _EAGER_ONLY = ("stream", "algo", "transpose_a")
@@ -20,18 +20,8 @@ _OPTIONAL = ("bias", "addend", "combine", "out")
 
 
 def is_intercepted(x: Tensor) -> bool:
+    """Whether a call on x must go through an operator, whatever its gradients."""
     return is_traced(x) or _is_any_autocast_enabled()
-
-
-def is_traced(x: Tensor) -> bool:
-    """Whether a tracer, a mode, a tensor subclass or forward AD must see a call on x."""
-    return bool(
-        is_dynamo_compiling()
-        or type(x) is not Tensor
-        or _len_torch_dispatch_stack()
-        or _get_tracing_state()
-        or forward_ad._current_level >= 0
-    )
 
 
 def needs_grad(*values: Any) -> bool:

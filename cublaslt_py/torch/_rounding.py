@@ -115,10 +115,10 @@ def _fitted(part: Quantized, real: Tensor, changed: Tensor | None = None) -> Qua
     """With new scales and zero points, in float32, whose range holds 0 and each block's values."""
     codes, blocks, dtype = _codes_of(part), _blocks(part, real), part.scale.dtype
     low, high = blocks.amin((1, 3)).clamp(max=0), blocks.amax((1, 3)).clamp(min=0)
+    span, reach = high - low, codes.largest - codes.least
     if part.zero is None:
-        scale = torch.maximum(high, -low) / codes.largest
-    else:
-        scale = (high - low) / (codes.largest - codes.least)
+        span, reach = torch.maximum(high, -low), codes.largest
+    scale = span / torch.full_like(span, reach)  # on a GPU, torch divides by a number inexactly
     if part.factor is not None:
         scale = scale / part.factor
     if dtype == torch.float8_e8m0fnu:

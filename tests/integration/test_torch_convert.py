@@ -222,9 +222,10 @@ def test_a_nan_in_a_weight_spoils_its_row_alone(weights):
 @on_each_device
 @pytest.mark.parametrize("weights", ["int8", "fp8"])
 def test_activations_are_quantized_only_with_many_rows(device, weights):
-    plain = ltt.convert(nn.Linear(4096, 4096, device=device, dtype=torch.bfloat16), weights)
+    size = 4096 if device == "cuda" else 96  # on a GPU, small products never gain
+    plain = ltt.convert(nn.Linear(size, size, device=device, dtype=torch.bfloat16), weights)
     layer = ltt.convert(copy.deepcopy(plain), activations=weights)
-    few, many = (normal(2, rows, 4096, device=device, dtype=torch.bfloat16) for rows in (2, 160))
+    few, many = (normal(2, rows, size, device=device, dtype=torch.bfloat16) for rows in (2, 200))
     assert_same(layer(few), plain(few))
     values, scale = lt.quantize(many, weights, block=(1, None))
     exact = reference(values.double() * scale, layer.weight, layer.bias)

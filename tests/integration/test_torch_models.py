@@ -116,10 +116,12 @@ def test_experts_are_reached(device, kind, weights, monkeypatch):
 @on_each_device
 @pytest.mark.parametrize("weights", ["fp8", "int8"])
 def test_experts_quantize_many_tokens(device, weights):
-    plain = experts_of(ltt.convert(built("mixtral", device), weights))
+    # On a GPU, small products never gain.
+    inner, tokens = (4096, 4000) if device == "cuda" else (64, 100)
+    plain = experts_of(ltt.convert(built("mixtral", device, intermediate_size=inner), weights))
     experts = ltt.convert(copy.deepcopy(plain), activations=weights)
     assert_same(experts(*routed(device, 2)), plain(*routed(device, 2)))
-    many = routed(device, 2000)
+    many = routed(device, tokens)
     assert 0.005 < relative_error(experts(*many), plain(*many)) < LIMITS[weights]
 
 
@@ -278,7 +280,8 @@ def test_layers_under_accelerates_hooks_are_converted_unless_offloaded(device, w
     [("gpt2", None, None), ("qwen3_moe", "fp8", "fp8"), ("gpt_oss", "int4", None)],
 )
 def test_after_warm_up_no_batch_size_loads_a_kernel(kind, weights, activations):
-    model = ltt.convert(built(kind, "cuda"), weights, activations=activations)
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 1024} if activations else {}
+    model = ltt.convert(built(kind, "cuda", **sizes), weights, activations=activations)
     ltt.warm_up(model)
     loaded = len(compiler._loaded)
     for batch, length in ((1, 1), (5, 1), (1, 13), (2, 20), (3, 50), (7, 100), (40, 128)):

@@ -106,6 +106,25 @@ def test_fp8_layer_compiles_whole_for_any_m(device, how):
         assert_near(compiled(x), layer(x))
 
 
+@on_each_device
+def test_a_graphs_call_of_an_operator_is_dispatched_only_if_something_looks_on(device):
+    x, weight = normal(5, 32, device=device), normal(16, 32, device=device)
+    operator, expected = torch.ops.cublaslt_py.linear.default, reference(x, weight)
+
+    def call(x, weight=weight):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            result = operator(x, weight, *[None] * 6, divisor=None)
+        return result, any(event.name == "cublaslt_py::linear" for event in profile.events())
+
+    result, was_dispatched = call(x)
+    assert_near(result, expected)
+    assert not was_dispatched
+    with torch.utils.flop_counter.FlopCounterMode(display=False):
+        assert call(x)[1]
+    assert call(x, weight.clone().requires_grad_())[0].requires_grad
+    assert call(x.to("meta"), weight.to("meta"))[0].shape == (5, 16)
+
+
 def small_model(device, weights=None):
     torch.manual_seed(0)
     layers = torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 32)
