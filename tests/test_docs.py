@@ -39,5 +39,7 @@ def run_page(code):
 def test_the_examples_run(request, code):
     if "import torch" in code:
         pytest.importorskip("torch")
+    if "device_map" in code:
+        pytest.importorskip("accelerate")
     finished = run_with_siblings(request, run_page)
     assert finished.returncode == 0, finished.stderr

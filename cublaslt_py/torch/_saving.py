@@ -9,13 +9,20 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ._formats import compressed
+from ._formats.compressed import Scheme, written
 from ._holder import BUFFERS, Holder
 from ._quantized import Quantized, with_row_scales
+from ._transformers import expert_weights
 
 METHOD = "cublaslt_py"
 
@@ -43,26 +50,31 @@ class Saver(HfQuantizer):  # type: ignore[misc]
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        state, in_float = model.state_dict(), []
-        groups = collections.defaultdict(list)
-        converters = _converters(model)
+        state, names = model.state_dict(), _Names(model)
+        groups: dict[Scheme, set[str]] = collections.defaultdict(set)
+        in_float, of_experts = [], set()
         for path, layer, name, stored in _weights(model):
             for buffer in BUFFERS[name]:
                 state.pop(f"{path}.{buffer}", None)
-            matrices = _matrices(f"{path}.{name}", layer, stored, converters)
-            forms = {key: compressed.written(x, layer.activations) for key, x in matrices.items()}
+            matrices = {} if layer.is_transposed else names.matrices(f"{path}.{name}", stored)
+            forms: Any = {key: written(x, layer.activations) for key, x in matrices.items()}
             if not forms or None in forms.values():
                 in_float.append(path)
                 state[f"{path}.{name}"] = getattr(layer, name).cpu().clone().contiguous()
                 continue
-            for key, form in forms.items():
-                scheme, tensors = form  # type: ignore[misc]
-                module = key.removesuffix(".weight")
-                groups[scheme].append(module if name == "weight" else _any_expert(module))
+            for key, (scheme, tensors) in forms.items():
                 # Copies, since safetensors refuses tensors that share memory.
-                state |= {
-                    key + role: x.to("cpu", copy=True).contiguous() for role, x in tensors.items()
-                }
+                for role, tensor in tensors.items():
+                    state[key + role] = tensor.to("cpu", copy=True).contiguous()
+                if name == "weight":
+                    groups[scheme] |= names.of(path)
+                else:
+                    groups[scheme] |= names.within(path, key.split(".")[-2])
+                    of_experts.add(scheme)
+        vars(model.config).pop("quantization_config", None)
+        if groups:
+            model.config.quantization_config = _config(groups, _ignored(model, state, names))
+            _warn_of_experts(model, state, names, of_experts)
         if in_float:
             warnings.warn(
                 f"save_pretrained writes {len(in_float)} quantized weights in float, such as that "
@@ -70,10 +82,49 @@ class Saver(HfQuantizer):  # type: ignore[misc]
                 "reads back. Load them with weights= to quantize them again.",
                 stacklevel=3,
             )
-        vars(model.config).pop("quantization_config", None)
-        if groups:
-            model.config.quantization_config = _config(model, groups)
         return state, {}
+
+
+class _Names:
+    """What checkpoints call a model's modules. Readers go by those names, or by the model's."""
+
+    def __init__(self, model: Any) -> None:
+        transforms = get_model_conversion_mapping(model, add_legacy=False)
+        undone = [(x, x.reverse_transform()) for x in reversed(transforms)]
+        self._renamings = [back for x, back in undone if isinstance(x, WeightRenaming)]
+        self._converters = [(x, back) for x, back in undone if isinstance(x, WeightConverter)]
+        self._known: dict[str, set[str]] = {}
+
+    def of(self, path: str) -> set[str]:
+        if path not in self._known:
+            saved = rename_source_key(f"{path}.weight", self._renamings, [])[0]
+            self._known[path] = {path, saved.rpartition(".")[0]}
+        return self._known[path]
+
+    def within(self, experts: str, part: str = r"\w+") -> set[str]:
+        return {rf"re:{re.escape(path)}\.\d+\.{part}$" for path in self.of(experts)}
+
+    def undoing(self, key: str) -> tuple[Any, Any] | None:
+        """How loading rearranges this weight, and how saving undoes that."""
+        return next((x for x in self._converters if x[1].rename_source_key(key)[1]), None)
+
+    def matrices(self, key: str, stored: Quantized) -> dict[str, Quantized]:
+        """A weight's matrices by name. Empty if readers would not put them back."""
+        if (pair := self.undoing(key)) is None:
+            return {key: stored} if len(stored.shape) == 2 else {}
+        converter, back = pair
+        if not merges_experts(converter):
+            return {}
+        first = back.rename_source_key(key)[0]
+        parts = [first.replace(back.target_patterns[0], x) for x in back.target_patterns]
+        if len(parts) > 1 and stored.shape[1] // len(parts) % stored.block[0]:
+            stored = with_row_scales(stored)
+        matrices = {}
+        for index, expert in stored.parts():
+            grids = [[None] * len(parts) if x is None else x.chunk(len(parts)) for x in expert[:3]]
+            for part, *own in zip(parts, *grids, strict=True):
+                matrices[part.replace("*", str(index))] = Quantized._make([*own, *expert[3:]])
+        return matrices
 
 
 def _weights(model: nn.Module) -> Iterator[tuple[str, Holder, str, Quantized]]:
@@ -83,71 +134,58 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, Holder, str, Quantized]]:
                 yield path, layer, name, stored
 
 
-def _converters(model: Any) -> list[tuple[Any, Any]]:
-    """Each of the model's rearrangements at loading, with the one that undoes it at saving."""
-    transforms = get_model_conversion_mapping(model, add_legacy=False)
-    return [(x, x.reverse_transform()) for x in transforms if isinstance(x, WeightConverter)]
-
-
-def _matrices(
-    key: str, layer: Holder, stored: Quantized, converters: list[tuple[Any, Any]]
-) -> dict[str, Quantized]:
-    """By the names that checkpoints give them. Empty if readers would not put them back."""
-    if layer.is_transposed or stored.order is not None:
-        return {}
-    for converter, back in converters:
-        if back.rename_source_key(key)[1] is not None:
-            return _experts(key, stored, back) if merges_experts(converter) else {}
-    return {key: stored} if len(stored.shape) == 2 else {}
-
-
-def _experts(key: str, stored: Quantized, back: Any) -> dict[str, Quantized]:
-    first = back.rename_source_key(key)[0]
-    parts = [first.replace(back.target_patterns[0], x) for x in back.target_patterns]
-    height = stored.shape[1] // len(parts)
-    if height % stored.block[0] and len(parts) > 1:
-        stored = with_row_scales(stored)
-    matrices = {}
-    for index, expert in stored.parts():
-        pieces = [
-            [None] * len(parts) if grid is None else grid.chunk(len(parts)) for grid in expert[:3]
-        ]
-        for part, *grids in zip(parts, *pieces, strict=True):
-            matrices[part.replace("*", str(index))] = Quantized._make([*grids, *expert[3:]])
-    return matrices
-
-
-def _any_expert(module: str) -> str:
-    experts, _, part = module.rsplit(".", 2)
-    return rf"re:{re.escape(experts)}\.\d+\.{re.escape(part)}$"
-
-
-def _config(model: nn.Module, groups: dict[compressed.Scheme, list[str]]) -> dict[str, Any]:
-    written = {target for targets in groups.values() for target in targets}
-    # Servers make a linear layer of a router, too.
-    ignored = [
-        path
-        for path, module in model.named_modules(remove_duplicate=False)
-        if path not in written
-        and not isinstance(module, nn.Embedding)
-        and getattr(getattr(module, "weight", None), "ndim", 0) == 2
-    ]
-    ignored += [
-        rf"re:{re.escape(path)}\..*"
+def _float_experts(model: nn.Module, state: dict[str, Tensor]) -> list[str]:
+    return [
+        f"{path}.{name}"
         for path, module in model.named_modules()
-        if hasattr(module, "has_gate")
-        and not any(x.startswith(f"re:{re.escape(path)}\\.") for x in written)
+        for name in getattr(module, "weight_names", None) or expert_weights(module) or ()
+        if f"{path}.{name}" in state
     ]
+
+
+def _ignored(model: nn.Module, state: dict[str, Tensor], names: _Names) -> set[str]:
+    """Everything in float that a server may make a linear layer of, routers too."""
+    ignored = set()
+    for path, module in model.named_modules(remove_duplicate=False):
+        weight = state.get(f"{path}.weight")
+        is_matrix = weight is not None and weight.ndim == 2 and weight.itemsize > 1
+        if is_matrix and not isinstance(module, nn.Embedding):
+            ignored |= names.of(path)
+    for key in _float_experts(model, state):
+        pair = names.undoing(key)
+        parts = [x.split(".")[-2] for x in pair[1].target_patterns] if pair else [r"\w+"]
+        ignored.update(*(names.within(key.rpartition(".")[0], part) for part in parts))
+    return ignored
+
+
+def _config(groups: dict[Scheme, set[str]], ignored: set[str]) -> dict[str, Any]:
     formats = {scheme.format for scheme in groups}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {
-            f"group_{index}": scheme.config(
-                ["Linear"] if len(groups) == 1 else sorted(set(targets))
-            )
+            f"group_{index}": scheme.config(["Linear"] if len(groups) == 1 else sorted(targets))
             for index, (scheme, targets) in enumerate(groups.items())
         },
-        "ignore": ignored,
+        "ignore": sorted(ignored),
     }
+
+
+def _warn_of_experts(
+    model: nn.Module, state: dict[str, Tensor], names: _Names, schemes: set[Scheme]
+) -> None:
+    """The file is sound, but transformers' reader of experts takes only the simplest."""
+
+    def is_simple(scheme: Scheme) -> bool:
+        if scheme.format == "float-quantized":
+            return scheme.block[1] is None
+        return scheme.symmetric and scheme.format in ("pack-quantized", "mxfp4-pack-quantized")
+
+    has_floats = any(map(names.undoing, _float_experts(model, state)))
+    if has_floats or len(schemes) > 1 or not all(map(is_simple, schemes)):
+        warnings.warn(
+            "transformers' own from_pretrained fails on compressed-tensors with experts like "
+            "these, or misreads them. Load this model with cublaslt_py.torch.from_pretrained.",
+            stacklevel=4,
+        )
