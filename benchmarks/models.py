@@ -9,7 +9,7 @@ import transformers
 from harness.memory import Memory
 from harness.report import attempt
 from harness.runner import run, wanted
-from model_parts import graphs, loading, reach, small
+from model_parts import gpt_oss, graphs, loading, reach, small
 
 
 def main(options: Namespace) -> None:
@@ -19,6 +19,7 @@ def main(options: Namespace) -> None:
     parts = {
         "Llama": graphs.llama,
         "Qwen": graphs.qwen,
+        "gpt-oss": gpt_oss.experts,
         "MiniLM": partial(small.minilm, options.minilm),
         "autocast": small.autocast,
         "operator": small.operator,
