@@ -24,10 +24,11 @@ PREFILL = 2048  # tokens of one sequence; every other size is a batch of one tok
 LLAMA_SIZES = (1, 8, 32, 64, 128, 256, PREFILL)
 QWEN_SIZES = (1, 32, 256, PREFILL)
 BATCHED_MM_TOKENS = 32  # it copies an expert for each choice: 19 GB a layer at 256 tokens
-COLUMNS = ("recipe", "batch", "ours", "torch", "ratio", "target", "error")
+COLUMNS = ("recipe", "batch", "ours", "torch", "ratio", "target", "with a mask", "target", "error")
 
 # In a capture transformers builds a mask that it otherwise skips, which repeats the keys and
 # slows attention. It builds none for a name that is new to it, and sdpa is causal by itself.
+# Each step is timed both ways.
 ATTENTION = "unmasked"
 transformers.AttentionInterface.register(ATTENTION, transformers.AttentionInterface()["sdpa"])
 
@@ -82,10 +83,13 @@ class Step:
         self.x = normal(batch, length, config.hidden_size)
         self.positions = torch.arange(start, start + length, device=self.x.device)[None]
         self.cache = None if prefill else FixedCache(config, batch)
+        seen = torch.arange(start + length, device=self.x.device) <= self.positions.T
+        self.mask = seen.expand(batch, 1, *seen.shape)
 
-    def __call__(self, model: nn.Module) -> Tensor:
+    def __call__(self, model: nn.Module, masked: bool = False) -> Tensor:
+        mask = self.mask if masked else None
         # By position, because the cache's keyword differs between versions of transformers.
-        return model(None, None, self.positions, self.cache, self.x, use_cache=False)[0]
+        return model(None, mask, self.positions, self.cache, self.x, use_cache=False)[0]
 
 
 # Checks and times a converted model on one step, and gives the cells from "ours" onwards.
@@ -121,7 +125,9 @@ def sweep(
 
 def timed(original: nn.Module, model: nn.Module, step: Step, recipe: Recipe) -> tuple[object, ...]:
     ours, peer = gpu_times([partial(step, model)], [partial(step, original)])
-    return ours, peer, *at_least(peer / ours, recipe.targets.get(step.tokens))
+    masked = gpu_times([partial(step, model, True)], [partial(step, original, True)])
+    target = recipe.targets.get(step.tokens)
+    return ours, peer, *at_least(peer / ours, target), *at_least(masked[1] / masked[0], target)
 
 
 @torch.no_grad()
