@@ -36,12 +36,25 @@ def _rename_saved(name: str, like: Quantized, state: dict[str, Any], prefix: str
 
 
 class Holder(nn.Module):
+    """While a quantized weight is in force, the parameter of its name is None.
+
+    So whatever puts a tensor there, or takes the name away as a parametrization does, takes effect.
+    """
+
     activations: str | None = None
     is_transposed = False  # whether the float weights are (K, N). Quantized ones never are.
     _float_type: torch.dtype = torch.bfloat16  # what .to() would have made of a float weight
     _packings: Mapping[str, str | None] = {}
 
     def stored(self, name: str) -> Quantized | None:
+        parameter: Any = self._parameters.get(name, False)
+        if parameter is not None:
+            if type(parameter) is not QuantizedWeight:
+                return None
+            self.register_parameter(name, parameter)  # put back by torch.func.functional_call
+        return self._buffered(name)
+
+    def _buffered(self, name: str) -> Quantized | None:
         buffers: dict[str, Any] = self._buffers
         values, scale, zero, factor, order = BUFFERS[name]
         if values not in buffers:
@@ -54,18 +67,17 @@ class Holder(nn.Module):
 
     def hold(self, name: str, stored: Quantized, dtype: torch.dtype) -> None:
         """Puts a quantized weight in the place of the one of that name."""
-        self._forget(name)
+        self._replace(name, None)
         for key, tensor in named("", name, stored).items():
             self.register_buffer(key, tensor)
         self._packings, self._float_type = {**self._packings, name: stored.packing}, dtype
 
-    def release(self, name: str, weight: nn.Parameter) -> None:
+    def release(self, name: str, weight: nn.Parameter | None) -> None:
         """Puts a float weight in the place of a quantized one."""
-        self._forget(name)
-        self.register_parameter(name, weight)
+        self._replace(name, weight)
 
-    def _forget(self, name: str) -> None:
-        self._parameters.pop(name, None)
+    def _replace(self, name: str, weight: nn.Parameter | None) -> None:
+        self._parameters[name] = weight
         for key in BUFFERS[name]:
             self._buffers.pop(key, None)
 
@@ -75,27 +87,30 @@ class Holder(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name in BUFFERS and (stored := self.stored(name)):
-            return self.oriented(as_float(stored, self._float_type))
+            return as_float(stored, self._float_type, self.is_transposed)
         return super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in BUFFERS or not self.stored(name):
-            super().__setattr__(name, value)
-        elif isinstance(value, QuantizedWeight) and self._can_share(name, value):
-            self.hold(name, value.stored, self._float_type)
-        elif isinstance(value, nn.Parameter) and not isinstance(value, QuantizedWeight):
-            self.release(name, value)  # it may be tied, or trained
-        elif isinstance(value, Tensor):
-            getattr(self, name).assign(value)
-        else:
-            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}.")
+    def register_parameter(self, name: str, param: Any) -> None:
+        """Assignment comes here too. A float parameter may be tied or trained, so it is kept."""
+        if not isinstance(param, QuantizedWeight) or name not in BUFFERS:
+            if name in BUFFERS and self._buffered(name):
+                return self.release(name, param)
+            return super().register_parameter(name, param)
+        held = self._buffered(name)
+        if held and held.shape == param.stored.shape and param.is_whole(self.is_transposed):
+            return self.hold(name, param.stored, self._float_type)
+        return self.release(name, nn.Parameter(param.clone(), param.requires_grad))
 
-    def _can_share(self, name: str, weight: QuantizedWeight) -> bool:
-        return weight.shape == getattr(self, name).shape and weight.is_whole(self.is_transposed)
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        """As peft asks of a layer that an adapter replaces whole. A parent's call does not come."""
+        result = super().requires_grad_
+        for name in self.quantized_weights() if requires_grad else ():
+            self._turn_float(name, "requires_grad_() was called on")
+        return result(requires_grad)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Lets .to() and .half() move the quantized tensors, but not cast them."""
-        weights = self.quantized_weights().values()
+        weights = [stored for name in BUFFERS if (stored := self._buffered(name))]
         fixed = {id(tensor) for stored in weights for tensor in stored}
         for stored in weights:
             self._float_type = fn(stored.values.new_empty(0, dtype=self._float_type)).dtype
@@ -114,7 +129,8 @@ class Holder(nn.Module):
                     name, state, prefix
                 ):
                     if not stored.values.is_meta:
-                        self._turn_float(name)
+                        # Older state dicts hold in float what convert then passed over.
+                        self._turn_float(name, "The state dict has a float weight for")
                         return self._load_from_state_dict(state, prefix, *others)
                     weight = self.oriented(state.pop(prefix + name)).to(self._float_type)
                     state.update(named(prefix, name, quantized(weight, recipe_of(stored))))
@@ -136,17 +152,12 @@ class Holder(nn.Module):
             )
         return True
 
-    def _turn_float(self, name: str) -> None:
-        """Older state dicts hold in float some weights that convert now quantizes."""
+    def _turn_float(self, name: str, cause: str) -> None:
         warnings.warn(
-            "The state dict has float weights for quantized layers, so those layers are float "
-            "again. Call convert to quantize them.",
+            f"{cause} a quantized layer, so it is float again. Call convert to quantize it.",
             stacklevel=1,
         )
-        like = getattr(self, name)
-        self.release(
-            name, nn.Parameter(torch.empty(like.shape, dtype=like.dtype, device=like.device))
-        )
+        self.release(name, nn.Parameter(getattr(self, name).clone()))
 
     def _check_types(self, name: str, state: dict[str, Any], prefix: str) -> None:
         """Loading casts, and FP8 values cast to int8 would be silently wrong."""

@@ -97,12 +97,13 @@ class QuantizedLinear(Holder, nn.Linear):
     def forward(self, input: Tensor) -> Any:
         parameters: dict[str, Any] = self._parameters
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401 - lazily
-        weight: Any = self.stored("weight")
+        if (weight := self.stored("weight")) is None:  # pruned, parametrized or swapped
+            return float_linear(input, self.weight, bias, self.epilogue, calls_for(input))
         return quantized_linear(
             input, weight, bias, self.epilogue, self.activations, calls_for(input)
         )
 
-    def release(self, name: str, weight: nn.Parameter) -> None:
+    def release(self, name: str, weight: nn.Parameter | None) -> None:
         super().release(name, weight)
         change_class(self, Linear)
 
@@ -110,6 +111,7 @@ class QuantizedLinear(Holder, nn.Linear):
         """In older pickles, an empty buffer holds the weight's type."""
         if "_like" in state["_buffers"]:
             state["_float_type"] = state["_buffers"].pop("_like").dtype
+            state["_parameters"]["weight"] = None
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:

@@ -72,7 +72,12 @@ class Loader(Saver):
     def update_weight_conversions(self, transforms: list[Any], *_: Any) -> list[Any]:
         model = self._model
         headers = {k: v for file in self._files for k, v in load_state_dict(file, "meta").items()}
-        found = survey(model, headers, transforms)
+        found, own = survey(model, headers, transforms)
+        for key, dtype in own.items():  # transformers fills these, by undoing what it did
+            layer = model.get_submodule(key.removesuffix(".weight"))
+            adopt(layer)
+            hold(layer, "weight", quantized(layer.weight, dtype), layer.weight.dtype)
+            layer._is_hf_initialized = True
         stored = {key for key, x in found.items() if any(y.is_quantized for y in x.all)}
         self._weights = self._chosen(model, stored)
         self._gathered = {
@@ -81,7 +86,7 @@ class Loader(Saver):
             if key in stored or (key in found and found[key].part_shape)
         }
         # With it set, transformers casts no tensor of ours. Without, it reads one at a time.
-        self.pre_quantized = bool(stored) or not self._weights
+        self.pre_quantized = bool(stored or own) or not self._weights
         renamings = [x for x in transforms if isinstance(x, WeightRenaming)]
         routes: dict[str, str] = {}
         for key, sources in self._gathered.items():

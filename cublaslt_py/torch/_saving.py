@@ -2,6 +2,7 @@
 
 import collections
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     rename_source_key,
 )
+from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -50,17 +52,22 @@ class Saver(HfQuantizer):  # type: ignore[misc]
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        state, names = model.state_dict(), _Names(model)
+        # transformers overwrites its state_dict= with our result, and does not pass it on.
+        state = dict(sys._getframe(1).f_locals.get("state_dict") or model.state_dict())
+        names = _Names(model)
         groups: dict[Scheme, set[str]] = collections.defaultdict(set)
         in_float, of_experts = [], set()
-        for path, layer, name, stored in _weights(model):
-            for buffer in BUFFERS[name]:
-                state.pop(f"{path}.{buffer}", None)
+        for path, layer, name, held in _weights(model):
+            keys = [f"{path}.{buffer}" for buffer in BUFFERS[name]]
+            if keys[0] not in state:
+                continue
+            stored = Quantized._make([*(_taken(model, state, key) for key in keys), held.packing])
             matrices = {} if layer.is_transposed else names.matrices(f"{path}.{name}", stored)
             forms: Any = {key: written(x, layer.activations) for key, x in matrices.items()}
             if not forms or None in forms.values():
                 in_float.append(path)
-                state[f"{path}.{name}"] = getattr(layer, name).cpu().clone().contiguous()
+                weight = stored.dequantized(getattr(layer, name).dtype)
+                state[f"{path}.{name}"] = layer.oriented(weight).cpu().contiguous()
                 continue
             for key, (scheme, tensors) in forms.items():
                 # Copies, since safetensors refuses tensors that share memory.
@@ -132,6 +139,12 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, Holder, str, Quantized]]:
         if isinstance(layer, Holder):
             for name, stored in layer.quantized_weights().items():
                 yield path, layer, name, stored
+
+
+def _taken(model: nn.Module, state: dict[str, Tensor], key: str) -> Any:
+    tensor = state.pop(key, None)
+    is_offloaded = tensor is not None and tensor.is_meta and hasattr(model, "hf_device_map")
+    return load_offloaded_parameter(model, key) if is_offloaded else tensor
 
 
 def _float_experts(model: nn.Module, state: dict[str, Tensor]) -> list[str]:

@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 import cublaslt_py as lt
 
 from .._model.strided import Shape
-from ._formats.found import INPUT_SCALES, split
+from ._formats.found import INPUT_SCALES, OWN, split
 from ._saving import merges_experts
 
 
@@ -33,8 +33,15 @@ class Sources(NamedTuple):
         return [source for parts in self.experts for source in parts]
 
 
-def survey(model: Any, headers: Mapping[str, Tensor], transforms: list[Any]) -> dict[str, Sources]:
-    """By the weight's name in the model. What transformers rearranges in other ways is left out."""
+class Survey(NamedTuple):
+    """By the weights' names in the model."""
+
+    sources: dict[str, Sources]  # but for what transformers rearranges in other ways
+    # Of those, the types of the ones that it so rearranged as it saved our own tensors.
+    own: dict[str, torch.dtype]
+
+
+def survey(model: Any, headers: Mapping[str, Tensor], transforms: list[Any]) -> Survey:
     renamings = [x for x in transforms if isinstance(x, WeightRenaming)]
     converters = [x for x in transforms if isinstance(x, WeightConverter)]
     by_pattern = {pattern: x for x in converters for pattern in x.source_patterns}
@@ -44,7 +51,7 @@ def survey(model: Any, headers: Mapping[str, Tensor], transforms: list[Any]) -> 
         key, role = split(name)
         grouped[key][role] = name
 
-    found: dict[str, Sources] = {}
+    found, own = result = Survey({}, {})
     parts: dict[str, dict[tuple[int, int], Source]] = collections.defaultdict(dict)
     widths: dict[str, int] = {}
     for key, roles in grouped.items():
@@ -78,6 +85,9 @@ def survey(model: Any, headers: Mapping[str, Tensor], transforms: list[Any]) -> 
             index = int(re.findall(r"(?<=\.)\d+(?=\.)", key)[-1])
             parts[target][index, converter.source_patterns.index(pattern)] = source
             widths[target] = len(converter.source_patterns)
+        elif OWN in roles and headers[roles[OWN]].dtype != torch.uint8:
+            for each in converter.target_patterns:
+                own[target.replace(converter.target_patterns[0], each)] = headers[roles[OWN]].dtype
         elif source.is_quantized:
             raise lt.NotSupportedError(
                 f"{key} is quantized, and transformers rearranges it into {leaf} in a way that "
@@ -85,9 +95,9 @@ def survey(model: Any, headers: Mapping[str, Tensor], transforms: list[Any]) -> 
             )
     for target, sources in parts.items():
         found[target] = _experts(target, sources, tuple(state[target].shape), widths[target])
-    for target, each in found.items():
-        _check_floats(each, headers, state[target])
-    return found
+    for target, whole in found.items():
+        _check_floats(whole, headers, state[target])
+    return result
 
 
 def _experts(

@@ -4,6 +4,8 @@ Each keeps its own class as a base, so that tools which look for that class stil
 """
 
 import functools
+import sys
+import traceback
 from typing import Any
 
 import torch
@@ -94,6 +96,8 @@ class Experts(Adopted):
         return dtype
 
     def _runs_here(self, x: Tensor, experts: Tensor, shares: Tensor) -> bool:
+        if "parametrizations" in self._modules:  # as peft's adapters of experts are
+            return False
         if self.weight_type() not in HALF_TYPES or x.ndim != 2:
             return False
         if is_grad_enabled() and needs_grad(x, shares, *self.parameters()):
@@ -102,6 +106,18 @@ class Experts(Adopted):
             return True
         count = len(getattr(self, self.weight_names[1]))
         return card >= (8, 0) and experts.numel() <= _MOST_ROWS_OFF_HOPPER * count
+
+    def named_parameters(self, *arguments: Any, **options: Any) -> Any:
+        """peft looks here for the weights to adapt, and drops an adapter if it finds none.
+
+        Other tools move or save what they find, so they are not shown the quantized weights.
+        """
+        found = list(super().named_parameters(*arguments, **options))
+        frames = traceback.walk_stack(sys._getframe(1))
+        packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames)
+        if next((name for name in packages if name != "torch"), None) == "peft":
+            found += [(name, getattr(self, name)) for name in self.quantized_weights()]
+        return iter(found)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)

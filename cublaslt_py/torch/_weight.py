@@ -1,5 +1,6 @@
 """The tensor that a quantized layer gives as its `.weight`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -55,6 +56,8 @@ class QuantizedWeight(Tensor):
             return result
         if func.is_view:
             return args[0]._viewed(func, args[1:], kwargs)
+        if func is torch.ops.aten.set_.source_Tensor and args[0] is args[1]:  # as parametrize does
+            return args[0]
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
             raise lt.NotSupportedError(f"{func} would reshape a quantized weight. Clone it first.")
         return _computed(func, args, kwargs)
@@ -75,7 +78,8 @@ class QuantizedWeight(Tensor):
 
     def _viewed(self, func: Any, args: Any, kwargs: Any) -> Any:
         def wrapped(view: Tensor) -> Tensor:
-            stored, start = self.stored, int(view.storage_offset())
+            # Other tensor objects, since `.data =` on the base must leave a view as it is.
+            stored, start = self.stored.mapped(Tensor.detach), int(view.storage_offset())
             if len(stored.shape) == 3 and view.ndim == 2 and view.dtype == self.float_type:
                 # A loop over experts then dequantizes each one once, not all of them each time.
                 size = stored.shape[1] * stored.shape[2]
@@ -95,18 +99,23 @@ class QuantizedWeight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self.assign(value)
-
-    def assign(self, value: Tensor) -> None:
-        if value.shape != self.shape:
+        """As in torch, it moves to new memory: ties follow, and earlier views do not."""
+        is_transposed = self.ndim > 1 and not self.is_whole()
+        if value.shape != self.shape or not self.is_whole(is_transposed):
             raise lt.ArgumentError(
-                f"The quantized weight has shape {tuple(self.shape)}, and cannot take values of "
-                f"shape {tuple(value.shape)}. Assign an nn.Parameter, which makes the layer float."
+                f"A quantized weight of shape {tuple(self.shape)}, or a part of one, cannot take "
+                f"values of shape {tuple(value.shape)} as its data. Use copy_, or assign an "
+                "nn.Parameter, which makes the layer float."
             )
-        is_itself = isinstance(value, QuantizedWeight) and value.stored.values is self.stored.values
-        if not (is_itself and value.stride() == self.stride()):  # as `weight += ...` ends
-            with torch.no_grad():
-                self.copy_(value)
+        if isinstance(value, QuantizedWeight) and _form(value) == _form(self):
+            new = value.stored
+        else:
+            new = self.stored.mapped(lambda tensor: tensor.to(value.device, copy=True))
+            plain = value.detach().to(self.float_type).clone()
+            rewrite(new, plain.mT if is_transposed else plain)
+        for own, other in zip(self.stored, new, strict=True):
+            if isinstance(own, Tensor) and isinstance(other, Tensor):
+                own.data = other
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.dequantized_copy()!r})"
@@ -120,11 +129,22 @@ class QuantizedWeight(Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         return self.dequantized_copy().__dlpack__(**options)
 
+    @functools.cached_property
+    def _memory(self) -> Tensor:
+        """For kernels that read it by its address. The copy lives as long as this tensor."""
+        return self.dequantized_copy()
+
     def data_ptr(self) -> int:
-        """For kernels that read it. The copy lives as long as this tensor."""
-        if "_copy" not in vars(self):
-            self._copy = self.dequantized_copy()
-        return self._copy.data_ptr()
+        return self._memory.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self._memory.untyped_storage()
+
+    def apply_(self, function: Any) -> Any:
+        return self.copy_(self.dequantized_copy().apply_(function))
+
+    def map_(self, other: Tensor, function: Any) -> Any:
+        return self.copy_(self.dequantized_copy().map_(other, function))
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.dequantized_copy().numpy(force=force)
@@ -135,19 +155,29 @@ class QuantizedWeight(Tensor):
         return self.dequantized_copy().tolist()
 
 
+def _form(weight: QuantizedWeight) -> list[Any]:
+    fields = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in weight.stored]
+    return [weight.stride(), weight.storage_offset(), *fields]
+
+
 def _is_dense(matrix: Tensor) -> bool:
     return matrix.is_contiguous() or matrix.mT.is_contiguous()
 
 
 def _computed(func: Any, args: Any, kwargs: Any) -> Any:
     """Runs a function on dequantized copies, and quantizes again those that it wrote to."""
-    wholes: dict[int, Tensor] = {}
+    wholes: dict[Any, Tensor] = {}
     weights: dict[int, Tensor] = {}
 
+    def whole(weight: QuantizedWeight) -> Tensor:
+        """One copy for all the views of a weight."""
+        key = weight.stored.values.data_ptr(), weight.stored.shape
+        if key not in wholes:
+            wholes[key] = weight.stored.dequantized(weight.float_type)
+        return wholes[key]
+
     def read(weight: QuantizedWeight) -> Tensor:
-        if id(weight.stored) not in wholes:
-            wholes[id(weight.stored)] = weight.stored.dequantized(weight.float_type)
-        view = weight.view_of(wholes[id(weight.stored)])
+        view = weight.view_of(whole(weight))
         weights[id(view)] = weight
         return view
 
@@ -158,15 +188,16 @@ def _computed(func: Any, args: Any, kwargs: Any) -> Any:
             given = args[position] if position < len(args) else kwargs.get(argument.name)
             for weight in tree_leaves(given):
                 if isinstance(weight, QuantizedWeight):
-                    rewrite(weight.stored, wholes[id(weight.stored)])
+                    rewrite(weight.stored, whole(weight))
     return tree_map_only(Tensor, lambda x: weights.get(id(x), x), result)
 
 
-def as_float(stored: Quantized, dtype: torch.dtype) -> Tensor:
+def as_float(stored: Quantized, dtype: torch.dtype, transposed: bool) -> Tensor:
     if torch.compiler.is_compiling():
         traced: Tensor = torch.ops.cublaslt_py._weight(*stored, dtype)
-        return traced
-    return QuantizedWeight(stored, dtype)
+        return traced.mT if transposed else traced
+    view = torch.empty(stored.shape, dtype=dtype, device="meta").mT if transposed else None
+    return QuantizedWeight(stored, dtype, view)
 
 
 def _traced(*arguments: Any) -> Tensor:

@@ -32,6 +32,7 @@ MODELS = {
     },
 }  # fmt: skip
 MIXTURES = ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"]
+EXPERTS_WEIGHTS = ["experts.gate_up_proj", "experts.down_proj"]
 LIMITS = {None: 0.02, "int8": 0.03, "fp8": 0.1, "int4": 0.3}
 
 
@@ -53,6 +54,13 @@ def built(kind, device="cpu", **changes):
 
 def logits(model):
     return model(torch.arange(12, device=model.device).view(2, 6), use_cache=False).logits
+
+
+def assert_same_state(model, expected):
+    state, expected_state = model.state_dict(), expected.state_dict()
+    assert state.keys() == expected_state.keys()
+    for name, tensor in state.items():
+        assert_same(tensor, expected_state[name])
 
 
 def experts_of(model):
@@ -158,10 +166,7 @@ def test_a_model_converted_on_meta_takes_a_float_checkpoint(kind, weights):
     with torch.device("meta"):
         model = ltt.convert(built(kind, "meta"), weights)
     model.load_state_dict(copy.deepcopy(original.state_dict()), assign=True)
-    expected = ltt.convert(original, weights).state_dict()
-    for name, tensor in model.state_dict().items():
-        assert_same(tensor, expected.pop(name))
-    assert not expected
+    assert_same_state(model, ltt.convert(original, weights))
     if kind == "gpt_oss" and weights is None:
         assert experts_of(model).down_proj.mT.is_contiguous()
 
@@ -236,16 +241,27 @@ def test_merging_an_adapter(device, order, safe):
 
 @on_each_device
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config")
-@pytest.mark.parametrize(("kind", "dora"), [("llama", False), ("llama", True), ("gpt2", False)])
-def test_an_adapter_is_trained_saved_loaded_and_merged(device, kind, dora, tmp_path):
+@pytest.mark.filterwarnings("ignore:requires_grad_")
+@pytest.mark.parametrize(
+    ("kind", "weights", "options"),
+    [
+        ("llama", "int8", {"target_modules": "all-linear"}),
+        ("llama", "int8", {"target_modules": "all-linear", "use_dora": True}),
+        ("llama", "int8", {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}),
+        ("gpt2", "int8", {"target_modules": "all-linear"}),
+        ("qwen3_moe", "int8", {"target_modules": [], "target_parameters": EXPERTS_WEIGHTS}),
+        ("gpt_oss", None, {"target_modules": [], "target_parameters": EXPERTS_WEIGHTS}),
+    ],
+)
+def test_an_adapter_is_trained_saved_loaded_and_merged(device, kind, weights, options, tmp_path):
     peft = pytest.importorskip("peft")
-    base = ltt.convert(built(kind, device), "int8")
-    config = peft.LoraConfig(r=4, target_modules="all-linear", use_dora=dora)
+    base = ltt.convert(built(kind, device), weights, skip="*.self_attn" if kind in MIXTURES else ())
+    config = peft.LoraConfig(r=4, lora_alpha=32 if kind in MIXTURES else 8, **options)
     trained = peft.get_peft_model(copy.deepcopy(base), config)
     with torch.enable_grad():
         logits(trained).float().square().mean().backward()
     for name, weight in trained.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "modules_to_save" in name:
             weight -= 0.03 * weight.grad.sign()
     trained.save_pretrained(tmp_path)
     expected = logits(trained)
@@ -255,15 +271,60 @@ def test_an_adapter_is_trained_saved_loaded_and_merged(device, kind, dora, tmp_p
     assert relative_error(logits(loaded.merge_and_unload()), expected) < 0.04
 
 
+def test_convert_leaves_an_adapters_own_layers_in_float():
+    peft = pytest.importorskip("peft")
+    options = {"target_parameters": EXPERTS_WEIGHTS, "modules_to_save": ["lm_head"]}
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options)
+    model = peft.get_peft_model(built("qwen3_moe"), config).bfloat16()
+    expected, saved = logits(model), peft.get_peft_model_state_dict(model).keys()
+    ltt.convert(model, "int8", skip="*.self_attn.[kvo]_proj")
+    assert peft.get_peft_model_state_dict(model).keys() == saved
+    assert relative_error(logits(model), expected) < 0.05
+
+
+def test_save_pretrained_writes_the_state_that_it_is_given(tmp_path):
+    model, other = (ltt.convert(built("llama"), "int8") for _ in range(2))
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert_same_state(ltt.from_pretrained(tmp_path), other)
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
+def test_an_offloaded_layer_is_quantized_run_and_saved(device, tmp_path):
+    pytest.importorskip("accelerate")
+    original = built("llama", num_hidden_layers=2)
+    original.save_pretrained(tmp_path / "float")
+    expected = logits(ltt.convert(original.to(device), "int8"))
+    options = {"device_map": offloading(device), "offload_folder": tmp_path / "disk"}
+    model = ltt.from_pretrained(tmp_path / "float", weights="int8", **options)
+    assert model.model.layers[1].mlp.up_proj.quantized_weight.is_meta
+    assert relative_error(logits(model), expected) < 0.01
+    model.save_pretrained(tmp_path / "quantized")
+    loaded = ltt.from_pretrained(tmp_path / "quantized", device_map=device)
+    assert relative_error(logits(loaded), expected) < 0.01
+
+
+def test_our_own_tensors_load_where_transformers_fused_them(tmp_path):
+    """As the first release saved them, and as a model saves when only its parts were converted."""
+    sizes = SIZES | {"intermediate_size": 64}
+    model = transformers.NomicBertModel(transformers.NomicBertConfig(**sizes)).bfloat16().eval()
+    ltt.convert(model.layers, "fp8")
+    model.save_pretrained(tmp_path)
+    assert_same_state(ltt.from_pretrained(tmp_path), model)
+
+
+def offloading(device):
+    placed = ("lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb", "model.layers.0")
+    places = dict.fromkeys(placed, 0 if device == "cuda" else "cpu")
+    return places | {"model.layers.1": "cpu" if device == "cuda" else "disk"}
+
+
 @on_each_device
 @pytest.mark.parametrize("weights", [None, "int8"])
 def test_layers_under_accelerates_hooks_are_converted_unless_offloaded(device, weights, tmp_path):
     accelerate = pytest.importorskip("accelerate")
     model = built("qwen3_moe", num_hidden_layers=2)
-    placed = ("lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb", "model.layers.0")
-    places = dict.fromkeys(placed, 0 if device == "cuda" else "cpu")
-    places["model.layers.1"] = "cpu" if device == "cuda" else "disk"
-    accelerate.dispatch_model(model, places, offload_dir=tmp_path)
+    accelerate.dispatch_model(model, offloading(device), offload_dir=tmp_path)
     expected = logits(model)
     with pytest.warns(UserWarning, match=r"5 of 11 .*\n.*offloaded\): model.layers.1.self_attn"):
         ltt.convert(model, weights)

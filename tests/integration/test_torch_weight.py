@@ -129,6 +129,8 @@ WRITES = {
     "chunk": lambda layer, other: layer.weight.chunk(2)[1].zero_(),
     "out=": lambda layer, other: torch.mul(other, 2, out=layer.weight),
     "foreach": lambda layer, other: torch._foreach_add_([layer.weight], [other]),
+    "halves": lambda layer, other: torch._foreach_mul_([layer.weight[:20], layer.weight[20:]], -1),
+    "apply_": lambda layer, other: layer.weight.data.apply_(abs),
     "itself": lambda layer, other: layer.weight[:20].copy_(layer.weight[20:]),
     "init": lambda layer, other: nn.init.constant_(layer.weight, 0.5),
     "mask": lambda layer, other: layer.weight.__setitem__(other > 0, 0),
@@ -151,7 +153,7 @@ def test_a_write_takes_effect(write, mode):
         < 0.3
         < relative_error(before, plain(rows()))
     )
-    assert layer.quantized_weight.data_ptr() == address
+    assert (layer.quantized_weight.data_ptr() == address) == (write != "data =")
 
 
 @on_each_device
@@ -190,6 +192,8 @@ def test_what_cannot_take_effect_raises():
     before = layer.weight.clone()
     with pytest.raises(lt.ArgumentError, match=r"cannot take values of shape \(3, 320\)"):
         layer.weight.data = torch.ones(3, K)
+    with pytest.raises(TypeError, match="Parameter"):
+        layer.weight = torch.ones(N, K)
     with pytest.raises(lt.NotSupportedError, match="reshape"):
         layer.weight.t_()
     with pytest.raises(ValueError, match="read-only"):
@@ -222,6 +226,44 @@ def test_an_assigned_parameter_is_tied_and_makes_the_layer_float():
     table.weight.mul_(0.1)
     assert (type(layer), set(layer.state_dict())) == (ltt.Linear, {"weight", "bias"})
     assert_near(layer(rows()), reference(rows(), table.weight, layer.bias))
+
+
+def test_data_that_is_swapped_out_keeps_its_values():
+    layer, tied = made("int8")[0], made("int8")[0]
+    tied.weight = layer.weight
+    old, before = layer.weight.data, layer.weight.clone()
+    layer.weight.detach().data = torch.zeros(N, K).half()
+    assert_same(layer.weight.clone(), before)
+    layer.weight.data = torch.ones(N, K).half()
+    assert tied.weight.eq(1).all()
+    layer.weight.data = old
+    assert_same(tied.weight.clone(), before)
+
+
+def test_a_functional_call_takes_its_weight_and_leaves_the_layers():
+    layer, other = made("int4")[0], normal(N, K, device="cpu", dtype=torch.float16)
+    before, keys = layer(rows()), set(layer.state_dict())
+    result = torch.func.functional_call(layer, {"weight": other}, rows())
+    assert_near(result, reference(rows(), other, layer.bias))
+    assert_same(layer(rows()), before)
+    assert set(layer.state_dict()) == keys
+
+
+def test_a_parametrization_applies_until_it_is_removed():
+    layer = made("int8")[0]
+    before, weight, keys = layer(rows()), layer.weight.clone(), set(layer.state_dict())
+    nn.utils.parametrize.register_parametrization(layer, "weight", nn.ReLU())
+    assert_near(layer(rows()), reference(rows(), weight.relu(), layer.bias))
+    nn.utils.parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
+    assert set(layer.state_dict()) == keys
+    assert_same(layer(rows()), before)
+
+
+def test_a_part_of_the_weight_can_replace_it():
+    layer = made("int8")[0]
+    layer.bias, expected = None, layer.weight[:4].clone()
+    layer.weight = nn.Parameter(layer.weight.data[:4])
+    assert_near(layer(rows()), reference(rows(), expected))
 
 
 def test_another_layers_weight_is_tied():
