@@ -58,10 +58,11 @@ def integers(bits, symmetric=True, group_size=None):
     return {"weights": weights | {"group_size": group_size}}
 
 
-def compressed(source, scheme, ignore=("lm_head",)):
+def compressed(source, scheme, ignore=("lm_head",), one_global_scale=False):
     """Written and decompressed by the compressed-tensors package.
 
     A scheme is a preset's name or a dict. Several go in a list of (targets, scheme).
+    llm-compressor gives NVFP4 layers that servers fuse, such as gate and up, one global scale.
     """
     package = pytest.importorskip("compressed_tensors")
     groups = scheme if isinstance(scheme, list) else [(["Linear"], scheme)]
@@ -73,7 +74,7 @@ def compressed(source, scheme, ignore=("lm_head",)):
     package.quantization.apply_quantization_config(model, config)
     for layer in model.modules():
         if hasattr(layer, "quantization_scheme"):
-            _calibrate(package, layer)
+            _calibrate(package, layer, one_global_scale)
     compressor = package.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     with tempfile.TemporaryDirectory() as folder:
@@ -84,6 +85,29 @@ def compressed(source, scheme, ignore=("lm_head",)):
     compressor.decompress_model(model)
     weights = {k: v for k, v in model.state_dict().items() if k in source.tensors}
     return packed, Checkpoint(source.config, others | weights)
+
+
+def decompressed(packed):
+    """The package's reading of a checkpoint. Its config must pick out just the quantized layers."""
+    package = pytest.importorskip("compressed_tensors")
+    floats = {k: v for k, v in packed.tensors.items() if ".weight_" not in k}
+    for name, tensor in packed.tensors.items():
+        if name.endswith(".weight_packed"):
+            weight = name.removesuffix("_packed")
+            shape = packed.tensors.get(f"{weight}_shape", (len(tensor), 2 * tensor.shape[1]))
+            floats[weight] = torch.zeros(*map(int, shape))
+    dtype = getattr(torch, packed.config["dtype"])
+    model = _linear_layers(Checkpoint({}, {k: v.to(dtype) for k, v in floats.items()}))
+    config = package.QuantizationConfig.model_validate(packed.quantization)
+    package.quantization.apply_quantization_config(model, config)
+    compressor = package.ModelCompressor(config)
+    compressor.compress_model(model)
+    wanted = {k: v for k, v in packed.tensors.items() if ".weight_" in k or _is_linear(k, v)}
+    model.load_state_dict(wanted, assign=True)
+    compressor.decompress_model(model)
+    weights = {k: v for k, v in model.state_dict().items() if k in floats}
+    config = {k: v for k, v in packed.config.items() if k != "quantization_config"}
+    return Checkpoint(config, floats | weights)
 
 
 def _scheme(package, targets, scheme):
@@ -113,7 +137,7 @@ def _linear_layers(source):
     return model
 
 
-def _calibrate(package, layer):
+def _calibrate(package, layer, one_global_scale):
     """The package leaves observing the ranges to its caller."""
     arguments, weight = layer.quantization_scheme.weights, layer.weight.float()
     n, k = weight.shape
@@ -128,7 +152,8 @@ def _calibrate(package, layer):
     )
     utils, overall = package.quantization.utils, None
     if hasattr(layer, "weight_global_scale"):
-        overall = layer.weight_global_scale.data = utils.generate_gparam(low.min(), high.max())
+        peak = torch.tensor(0.5) if one_global_scale else weight.abs().max()
+        overall = layer.weight_global_scale.data = utils.generate_gparam(-peak, peak)
     scale, zero = utils.calculate_qparams(low, high, arguments, overall)
     found = {"weight_scale": scale, "weight_zero_point": zero}
     for name, parameter in layer.named_parameters():

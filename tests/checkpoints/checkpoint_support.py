@@ -172,7 +172,7 @@ def assert_logits(model, expected, tokens=TOKENS):
 
 
 def quantized_layers(model):
-    return {k for k, v in model.named_modules() if isinstance(v, ltt.QuantizedLinear)}
+    return {x.partition(".quantized_")[0] for x in model.state_dict() if ".quantized_" in x}
 
 
 def assert_still_quantized(model, checkpoint):
@@ -181,4 +181,4 @@ def assert_still_quantized(model, checkpoint):
     assert size_of(held) < 1.25 * size_of(checkpoint.tensors)
     scaled = {k.rpartition(".")[0] for k in checkpoint.tensors if "scale" in k.rpartition(".")[2]}
     dense = {x for x in scaled if ".experts" not in x}
-    assert quantized_layers(model) == dense
+    assert dense == {k for k, v in model.named_modules() if isinstance(v, ltt.QuantizedLinear)}

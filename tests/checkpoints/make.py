@@ -63,8 +63,8 @@ def write_awq(source, folder, group_size, skip=None):
     return model.model
 
 
-def write_gptq(source, folder, **options):
-    config = auto_gptq.BaseQuantizeConfig(bits=4, model_file_base_name="model", **options)
+def write_gptq(source, folder, bits=4, **options):
+    config = auto_gptq.BaseQuantizeConfig(bits=bits, model_file_base_name="model", **options)
     examples = [{"input_ids": x, "attention_mask": [1] * len(x)} for x in calibration()]
     # The algorithm is plain torch, but the library takes a GPU for granted.
     with (
@@ -106,5 +106,6 @@ if __name__ == "__main__":
     make("gptq-asymmetric", "qwen2", write_gptq, group_size=32, sym=False, desc_act=False)
     make("gptq-channels", "llama", write_gptq, group_size=-1, sym=False, desc_act=True)
     make("gptq-desc-act", "llama", write_gptq, group_size=32, sym=False, desc_act=True)
+    make("gptq-8-bit", "llama", write_gptq, bits=8, group_size=64, sym=True, desc_act=False)
     make("gptq-experts", "mixtral", write_gptq, group_size=64, sym=True, desc_act=False)
     make("gptq-experts-desc-act", "mixtral", write_gptq, group_size=32, sym=False, desc_act=True)

@@ -13,9 +13,10 @@ from checkpoint_support import (
     ltt,
     quantized_layers,
     reference_logits,
+    torch,
 )
 
-pytest.importorskip("compressed_tensors")
+package = pytest.importorskip("compressed_tensors")
 
 SCHEMES = {
     "fp8 tensor": "FP8",
@@ -65,6 +66,27 @@ def test_biases_and_a_tied_head_in_bfloat16(tmp_path, device, scheme):
     floats = float_checkpoint("qwen2", "bfloat16", tie_word_embeddings=True)
     model = assert_loads(tmp_path, device, *compressed(floats, SCHEMES[scheme]))
     assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_nvfp4_experts_whose_gate_and_up_share_a_global_scale(tmp_path, device):
+    floats = float_checkpoint("qwen3_moe", "bfloat16")
+    assert_loads(tmp_path, device, *compressed(floats, "NVFP4", one_global_scale=True))
+
+
+def test_groups_in_activation_order(tmp_path, device):
+    # Older versions wrote these. Shuffling a layer's columns with their groups makes one.
+    packed, twin = compressed(float_checkpoint("llama"), "W4A16_ASYM")
+    packed.quantization["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+    helpers = package.compressors.pack_quantized.helpers
+    torch.manual_seed(0)
+    for name in (f"{x}.weight" for x in twin.projections()):
+        weight = twin.tensors[name]
+        order = torch.randperm(weight.shape[1])
+        codes = helpers.unpack_from_int32(packed.tensors[f"{name}_packed"], 4, weight.shape)
+        packed.tensors[f"{name}_packed"] = helpers.pack_to_int32(codes[:, order], 4)
+        packed.tensors[f"{name}_g_idx"] = order.int() // 128
+        twin.tensors[name] = weight[:, order]
+    assert_loads(tmp_path, device, packed, twin)
 
 
 def test_a_quantized_head(tmp_path, device):

@@ -70,6 +70,7 @@ def test_activations(tmp_path, device, family, weights):
     [
         ("llama", ["lm_head", "*.self_attn.*", f"{LAYER}.mlp.up_proj"], {"gate_proj", "down_proj"}),
         ("qwen3_moe", ["*.experts", "*.[qkv]_proj"], {"o_proj", "lm_head"}),
+        ("qwen3_moe", ["*.self_attn.*"], {"experts", "lm_head"}),
         ("gpt2", ["*.c_proj"], {"c_attn", "c_fc"}),
     ],
 )

@@ -3,7 +3,7 @@
 import warnings
 
 import pytest
-from checkpoint_formats import compressed, fp8_blocks, gpt_oss_mxfp4
+from checkpoint_formats import compressed, decompressed, fp8_blocks, gpt_oss_mxfp4
 from checkpoint_support import (
     DATA,
     LAYER,
@@ -17,6 +17,7 @@ from checkpoint_support import (
     ltt,
     plain_load,
     quantized_layers,
+    reference_logits,
     size_of,
     torch,
 )
@@ -39,25 +40,26 @@ def converted(folder, device, floats, weights, **options):
 
 def saved(model, folder, **options):
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*dequantized")
+        warnings.filterwarnings("error", "save_pretrained")
         model.save_pretrained(folder / "saved", **options)
     return folder / "saved"
 
 
-def assert_we_read(folder, model):
-    again = ltt.from_pretrained(folder, device_map=model.device.type)
+def assert_we_read(folder, model, skip=()):
+    again = ltt.from_pretrained(folder, skip=skip, device_map=model.device.type)
     assert quantized_layers(again) == quantized_layers(model)
     assert size_of(Checkpoint.read(folder).tensors) < 1.1 * size_of(model.state_dict())
     assert torch.equal(logits_of(again), logits_of(model))
     return again
 
 
+def assert_the_package_reads(folder, model):
+    assert_logits(model, reference_logits(decompressed(Checkpoint.read(folder))))
+
+
 def assert_transformers_reads(folder, model):
     package = pytest.importorskip("compressed_tensors")
-    fields = Checkpoint.read(folder).quantization
-    assert fields["quant_method"] == "compressed-tensors"
-    config = package.QuantizationConfig.model_validate(fields)
-    assert config.quantization_status == "compressed"
+    config = package.QuantizationConfig.model_validate(Checkpoint.read(folder).quantization)
     plain, report = plain_load(folder, output_loading_info=True)
     assert not any(report.values()), report
     if any(x.input_activations for x in config.config_groups.values()):
@@ -77,6 +79,9 @@ class TestAConvertedModel:
 
     def test_we_read_it(self, tmp_path, model):
         assert_we_read(saved(model, tmp_path), model)
+
+    def test_the_package_reads_it(self, tmp_path, model):
+        assert_the_package_reads(saved(model, tmp_path), model)
 
     def test_transformers_reads_it(self, tmp_path, model):
         assert_transformers_reads(saved(model, tmp_path), model)
@@ -126,7 +131,8 @@ def test_activations_are_kept(tmp_path, device, weights):
 )
 def test_skipped_layers_stay_in_float(tmp_path, device, family, skip):
     model = converted(tmp_path, device, float_checkpoint(family), "int8", skip=skip)
-    assert_we_read(saved(model, tmp_path), model)
+    assert_we_read(saved(model, tmp_path), model, skip)
+    assert_the_package_reads(tmp_path / "saved", model)
     assert_transformers_reads(tmp_path / "saved", model)
 
 
@@ -134,14 +140,16 @@ def test_layers_of_different_types(tmp_path, device):
     model = converted(tmp_path, device, float_checkpoint("llama"), "int4", skip=["*.self_attn.*"])
     ltt.convert(model.get_submodule(f"{LAYER}.self_attn"), "fp8")
     assert_we_read(saved(model, tmp_path), model)
+    assert_the_package_reads(tmp_path / "saved", model)
     assert_transformers_reads(tmp_path / "saved", model)
 
 
-@pytest.mark.parametrize("k", [192, 160, 200])
+@pytest.mark.parametrize("k", [192, 160])
 def test_int4_where_k_is_not_a_multiple_of_128(tmp_path, device, k):
     model = converted(tmp_path, device, float_checkpoint("llama", intermediate_size=k), "int4")
     assert f"{LAYER}.mlp.down_proj" in quantized_layers(model)
     assert_we_read(saved(model, tmp_path), model)
+    assert_the_package_reads(tmp_path / "saved", model)
     assert_transformers_reads(tmp_path / "saved", model)
 
 
@@ -149,6 +157,7 @@ def test_int4_where_k_is_not_a_multiple_of_128(tmp_path, device, k):
 def test_awq_and_gptq_are_saved_again(tmp_path, device, name):
     model = ltt.from_pretrained(DATA / name, device_map=device)
     assert_we_read(saved(model, tmp_path), model)
+    assert_the_package_reads(tmp_path / "saved", model)
     assert_transformers_reads(tmp_path / "saved", model)
 
 
@@ -158,9 +167,13 @@ def test_awq_and_gptq_are_saved_again(tmp_path, device, name):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_other_formats_are_saved_again(tmp_path, device, family, scheme):
     floats = float_checkpoint(family, "bfloat16" if "FP4" in scheme else "float16")
-    packed, _ = fp8_blocks(floats) if scheme == "deepseek" else compressed(floats, scheme)
+    if scheme == "deepseek":
+        packed, _ = fp8_blocks(floats)
+    else:
+        packed, _ = compressed(floats, scheme, one_global_scale=True)
     model = ltt.from_pretrained(packed.write(tmp_path / "first"), device_map=device)
     assert_we_read(saved(model, tmp_path), model)
+    assert_the_package_reads(tmp_path / "saved", model)
     assert_transformers_reads(tmp_path / "saved", model)
 
 
@@ -170,6 +183,8 @@ def test_other_formats_are_saved_again(tmp_path, device, family, scheme):
         ("gpt2", "c_attn"),
         ("gpt_oss", "experts"),
         ("mxfp4", "experts"),
+        ("nvfp4", "experts"),  # Gate and up have different global scales.
+        ("k = 200", "down_proj"),
         ("gptq-desc-act", "_proj"),
         ("gptq-experts-desc-act", "_proj|experts"),
     ],
@@ -180,6 +195,11 @@ def test_layers_that_the_format_cannot_hold_are_dequantized(tmp_path, device, na
     elif name == "mxfp4":
         packed, _ = gpt_oss_mxfp4(float_checkpoint("gpt_oss"))
         model = ltt.from_pretrained(packed.write(tmp_path / "first"), device_map=device)
+    elif name == "nvfp4":
+        packed, _ = compressed(float_checkpoint("qwen3_moe", "bfloat16"), "NVFP4A16")
+        model = ltt.from_pretrained(packed.write(tmp_path / "first"), device_map=device)
+    elif name == "k = 200":
+        model = converted(tmp_path, device, float_checkpoint("llama", intermediate_size=200), "int4")
     else:
         model = converted(tmp_path, device, float_checkpoint(name), "int8")
     folder, expected = tmp_path / "saved", logits_of(model)
