@@ -152,6 +152,7 @@ def test_an_order_that_names_no_group(tmp_path, group):
         ("gptq-symmetric", "bits", 3),
         ("gptq-symmetric", "group_size", 96),
         ("gptq-symmetric", "checkpoint_format", "marlin"),
+        ("w4a16", "format", "marlin-24"),
     ],
 )
 def test_a_field_that_is_not_supported(tmp_path, name, field, value):

@@ -199,7 +199,9 @@ def test_layers_that_the_format_cannot_hold_are_dequantized(tmp_path, device, na
         packed, _ = compressed(float_checkpoint("qwen3_moe", "bfloat16"), "NVFP4A16")
         model = ltt.from_pretrained(packed.write(tmp_path / "first"), device_map=device)
     elif name == "k = 200":
-        model = converted(tmp_path, device, float_checkpoint("llama", intermediate_size=200), "int4")
+        model = converted(
+            tmp_path, device, float_checkpoint("llama", intermediate_size=200), "int4"
+        )
     else:
         model = converted(tmp_path, device, float_checkpoint(name), "int8")
     folder, expected = tmp_path / "saved", logits_of(model)
