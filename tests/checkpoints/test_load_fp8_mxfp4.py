@@ -22,7 +22,9 @@ def test_fp8_blocks(tmp_path, device, family, shards):
     packed, _ = fp8_blocks(float_checkpoint(family))
     packed.write(tmp_path, shards)
     dequantize = transformers.FineGrainedFP8Config(dequantize=True)
-    expected = logits_of(plain_load(tmp_path, quantization_config=dequantize, dtype=torch.float32))
+    plain = plain_load(tmp_path, quantization_config=dequantize, dtype=torch.float32)
+    # transformers 5.17 does not cast the router that it renames, nor lets the model be cast.
+    expected = logits_of(torch.nn.Module.float(plain))
     model = ltt.from_pretrained(tmp_path, device_map=device)
     assert_logits(model, expected)
     assert_still_quantized(model, packed)

@@ -1,4 +1,4 @@
-"""save_pretrained writes compressed-tensors, which we and transformers read back."""
+"""save_pretrained writes compressed-tensors, for us, its package and transformers to read back."""
 
 import warnings
 
@@ -24,190 +24,196 @@ from checkpoint_support import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lm_head:UserWarning")
 
-WEIGHTS = ["fp8", "int8", "int4"]
-MODELS = {
-    "llama": ("llama", {}),
-    "tied": ("qwen2", {"tie_word_embeddings": True}),
-    "qwen3_moe": ("qwen3_moe", {}),
-    "mixtral": ("mixtral", {}),
-}
+IN_FLOAT = "quantized weights in float"
+MISREAD = "transformers' own from_pretrained fails"
 
 
-def converted(folder, device, floats, weights, **options):
-    model = plain_load(floats.write(folder / "float"), device_map=device)
-    return ltt.convert(model, weights, **options)
+@pytest.fixture
+def converted(tmp_path, device):
+    def convert(floats, weights, **options):
+        model = plain_load(floats.write(tmp_path / "source"), device_map=device)
+        return ltt.convert(model, weights, **options)
+
+    return convert
 
 
-def saved(model, folder, **options):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "save_pretrained")
-        model.save_pretrained(folder / "saved", **options)
-    return folder / "saved"
+@pytest.fixture
+def loaded(tmp_path, device):
+    return lambda packed: ltt.from_pretrained(packed.write(tmp_path / "source"), device_map=device)
 
 
-def assert_we_read(folder, model, skip=()):
-    again = ltt.from_pretrained(folder, skip=skip, device_map=model.device.type)
-    assert quantized_layers(again) == quantized_layers(model)
-    assert size_of(Checkpoint.read(folder).tensors) < 1.1 * size_of(model.state_dict())
-    assert torch.equal(logits_of(again), logits_of(model))
-    return again
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "saved"
 
 
-def assert_the_package_reads(folder, model):
-    assert_logits(model, reference_logits(decompressed(Checkpoint.read(folder))))
+def save(model, folder, expected=(), **options):
+    """Returns the warnings, which must be just the expected ones."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.save_pretrained(folder, **options)
+    text = "\n".join(str(x.message) for x in caught if x.category is UserWarning)
+    assert {x for x in (IN_FLOAT, MISREAD) if x in text} == set(expected)
+    return text
 
 
-def assert_transformers_reads(folder, model):
-    package = pytest.importorskip("compressed_tensors")
-    config = package.QuantizationConfig.model_validate(Checkpoint.read(folder).quantization)
+def real_weights(model):
+    held = [x.split(".quantized_") for x in model.state_dict() if ".quantized_" in x]
+    return {(path, x): getattr(model.get_submodule(path), x).clone() for path, x in held}
+
+
+def assert_round_trip(model, folder, misread=False, **options):
+    """`misread`: transformers cannot load such experts, whoever wrote them."""
+    save(model, folder, [MISREAD] * misread, **options)
+    written, logits = Checkpoint.read(folder), logits_of(model)
+    assert written.quantization["quant_method"] == "compressed-tensors"
+    assert size_of(written.tensors) < 1.1 * size_of(model.state_dict())
+    again = ltt.from_pretrained(folder, device_map=model.device.type)
+    torch.testing.assert_close(real_weights(again), real_weights(model), rtol=0, atol=0)
+    assert_logits(again, logits)  # A GPU may add them up in another order.
+    assert_logits(model, reference_logits(decompressed(written)))
+    if not misread:
+        assert_transformers_reads(folder, logits)
+
+
+def assert_transformers_reads(folder, logits):
+    fields = Checkpoint.read(folder).config.get("quantization_config", {})
+    if fields:
+        pytest.importorskip("compressed_tensors")
     plain, report = plain_load(folder, output_loading_info=True)
     assert not any(report.values()), report
-    if any(x.input_activations for x in config.config_groups.values()):
-        # It rounds the activations of even a few tokens.
-        assert error_of(logits_of(plain), logits_of(model)) < 0.12
+    if any(x["input_activations"] for x in fields.get("config_groups", {}).values()):
+        tolerance = 0.12  # It rounds the activations of even a few tokens.
     else:
-        assert_logits(plain, logits_of(model))
+        # 5.17 takes a float16 model's FP8 experts through bfloat16.
+        tolerance = 1e-2 if plain.dtype == torch.float16 else 3e-2
+    assert error_of(logits_of(plain), logits) < tolerance
 
 
-@pytest.mark.parametrize("weights", WEIGHTS)
-@pytest.mark.parametrize("name", MODELS)
-class TestAConvertedModel:
-    @pytest.fixture
-    def model(self, tmp_path, device, name, weights):
-        family, changes = MODELS[name]
-        return converted(tmp_path, device, float_checkpoint(family, **changes), weights)
-
-    def test_we_read_it(self, tmp_path, model):
-        assert_we_read(saved(model, tmp_path), model)
-
-    def test_the_package_reads_it(self, tmp_path, model):
-        assert_the_package_reads(saved(model, tmp_path), model)
-
-    def test_transformers_reads_it(self, tmp_path, model):
-        assert_transformers_reads(saved(model, tmp_path), model)
+@pytest.mark.parametrize("weights", ["fp8", "int8", "int4"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "mixtral"])
+def test_a_converted_model(converted, folder, family, weights):
+    floats = float_checkpoint(family, tie_word_embeddings=family == "qwen2")
+    misread = weights == "int4" and family in ("qwen3_moe", "mixtral")
+    assert_round_trip(converted(floats, weights), folder, misread)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_saving_leaves_the_model_as_it_was(tmp_path, device, family):
-    model = converted(tmp_path, device, float_checkpoint(family), "int4")
+def test_saving_leaves_the_model_as_it_was(converted, tmp_path, family):
+    model = converted(float_checkpoint(family), "int8")
     state, logits = {k: v.clone() for k, v in model.state_dict().items()}, logits_of(model)
-    first, second = (Checkpoint.read(saved(model, tmp_path / x)) for x in "ab")
+    for name in "ab":
+        save(model, tmp_path / name)
     torch.testing.assert_close(dict(model.state_dict()), state, rtol=0, atol=0)
     assert torch.equal(logits_of(model), logits)
+    first, second = (Checkpoint.read(tmp_path / name) for name in "ab")
     assert first.config == second.config
     torch.testing.assert_close(first.tensors, second.tensors, rtol=0, atol=0)
 
 
-def test_an_unquantized_model_is_saved_as_transformers_would(tmp_path):
+def test_an_unquantized_model_is_saved_as_transformers_would(converted, folder):
     floats = float_checkpoint("qwen3_moe")
-    written = Checkpoint.read(saved(converted(tmp_path, "cpu", floats, None), tmp_path))
+    save(converted(floats, None), folder)
+    written = Checkpoint.read(folder)
     assert "quantization_config" not in written.config
     torch.testing.assert_close(written.tensors, floats.tensors, rtol=0, atol=0)
 
 
-def test_shards_in_bfloat16(tmp_path, device):
-    model = converted(tmp_path, device, float_checkpoint("qwen3_moe", "bfloat16"), "fp8")
-    folder = saved(model, tmp_path, max_shard_size="100KB")
+def test_shards_in_bfloat16(converted, folder):
+    model = converted(float_checkpoint("qwen3_moe", "bfloat16"), "fp8")
+    assert_round_trip(model, folder, max_shard_size="100KB")
     assert len(list(folder.glob("*.safetensors"))) > 3
-    assert_we_read(folder, model)
-    assert_transformers_reads(folder, model)
 
 
 @pytest.mark.parametrize("weights", ["fp8", "int8"])
-def test_activations_are_kept(tmp_path, device, weights):
-    model = converted(tmp_path, device, float_checkpoint("llama"), weights, activations=weights)
-    folder = saved(model, tmp_path)
+def test_activations_are_kept(converted, folder, device, weights):
+    model = converted(float_checkpoint("llama"), weights, activations=weights)
+    assert_round_trip(model, folder)
     for group in Checkpoint.read(folder).quantization["config_groups"].values():
         inputs = group["input_activations"]
         assert (inputs["num_bits"], inputs["strategy"], inputs["dynamic"]) == (8, "token", True)
-    again = assert_we_read(folder, model)
+    again = ltt.from_pretrained(folder, device_map=device)
     assert torch.equal(logits_of(again, MANY_TOKENS), logits_of(model, MANY_TOKENS))
-    assert_transformers_reads(folder, model)
 
 
 @pytest.mark.parametrize(
-    ("family", "skip"),
-    [("llama", ["lm_head", "*.down_proj"]), ("qwen3_moe", ["*.experts"]), ("mixtral", ["*_proj"])],
+    ("family", "weights", "skip", "misread"),
+    [
+        ("llama", "int8", ["lm_head", "*.down_proj"], False),
+        ("mixtral", "int8", ["*_proj"], False),
+        ("mixtral", "int8", ["*.experts"], True),
+    ],
 )
-def test_skipped_layers_stay_in_float(tmp_path, device, family, skip):
-    model = converted(tmp_path, device, float_checkpoint(family), "int8", skip=skip)
-    assert_we_read(saved(model, tmp_path), model, skip)
-    assert_the_package_reads(tmp_path / "saved", model)
-    assert_transformers_reads(tmp_path / "saved", model)
+def test_skipped_layers_stay_in_float(converted, folder, family, weights, skip, misread):
+    assert_round_trip(converted(float_checkpoint(family), weights, skip=skip), folder, misread)
 
 
-def test_layers_of_different_types(tmp_path, device):
-    model = converted(tmp_path, device, float_checkpoint("llama"), "int4", skip=["*.self_attn.*"])
-    ltt.convert(model.get_submodule(f"{LAYER}.self_attn"), "fp8")
-    assert_we_read(saved(model, tmp_path), model)
-    assert_the_package_reads(tmp_path / "saved", model)
-    assert_transformers_reads(tmp_path / "saved", model)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_layers_of_different_types(converted, folder, family):
+    model = converted(float_checkpoint(family), "fp8", skip=["*.self_attn.*"])
+    ltt.convert(model.get_submodule(f"{LAYER}.self_attn"), "int4")
+    assert f"{LAYER}.self_attn.q_proj" in quantized_layers(model)
+    assert_round_trip(model, folder)
 
 
 @pytest.mark.parametrize("k", [192, 160])
-def test_int4_where_k_is_not_a_multiple_of_128(tmp_path, device, k):
-    model = converted(tmp_path, device, float_checkpoint("llama", intermediate_size=k), "int4")
+def test_int4_where_k_is_not_a_multiple_of_128(converted, folder, k):
+    model = converted(float_checkpoint("llama", intermediate_size=k), "int4")
     assert f"{LAYER}.mlp.down_proj" in quantized_layers(model)
-    assert_we_read(saved(model, tmp_path), model)
-    assert_the_package_reads(tmp_path / "saved", model)
-    assert_transformers_reads(tmp_path / "saved", model)
+    assert_round_trip(model, folder)
 
 
 @pytest.mark.parametrize("name", [x for x in STORED if "desc-act" not in x])
-def test_awq_and_gptq_are_saved_again(tmp_path, device, name):
+def test_awq_and_gptq_are_saved_again(folder, device, name):
     model = ltt.from_pretrained(DATA / name, device_map=device)
-    assert_we_read(saved(model, tmp_path), model)
-    assert_the_package_reads(tmp_path / "saved", model)
-    assert_transformers_reads(tmp_path / "saved", model)
+    assert_round_trip(model, folder, misread=name == "awq-experts")
 
 
-@pytest.mark.parametrize(
-    "scheme", ["deepseek", "FP8", "FP8_BLOCK", "W8A8", "W8A16", "W4A16", "NVFP4A16", "MXFP4A16"]
-)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_other_formats_are_saved_again(tmp_path, device, family, scheme):
+def test_fp8_blocks_are_saved_again(loaded, folder, family):
+    packed, _ = fp8_blocks(float_checkpoint(family))
+    assert_round_trip(loaded(packed), folder, misread=family == "qwen3_moe")
+
+
+@pytest.mark.parametrize("scheme", ["FP8", "W8A8", "W8A16", "W4A16", "NVFP4A16", "MXFP4A16"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_compressed_tensors_are_saved_again(loaded, folder, family, scheme):
     floats = float_checkpoint(family, "bfloat16" if "FP4" in scheme else "float16")
-    if scheme == "deepseek":
-        packed, _ = fp8_blocks(floats)
-    else:
-        packed, _ = compressed(floats, scheme, one_global_scale=True)
-    model = ltt.from_pretrained(packed.write(tmp_path / "first"), device_map=device)
-    assert_we_read(saved(model, tmp_path), model)
-    assert_the_package_reads(tmp_path / "saved", model)
-    assert_transformers_reads(tmp_path / "saved", model)
+    packed, _ = compressed(floats, scheme, one_global_scale=True)
+    misread = family == "qwen3_moe" and scheme in ("W8A8", "NVFP4A16")
+    assert_round_trip(loaded(packed), folder, misread)
+
+
+def assert_saved_in_float(model, folder, named, misread=False):
+    assert named in save(model, folder, [IN_FLOAT] + [MISREAD] * misread)
+    logits = logits_of(model)
+    assert_logits(ltt.from_pretrained(folder, device_map=model.device.type), logits)
+    if not misread:
+        assert_transformers_reads(folder, logits)
 
 
 @pytest.mark.parametrize(
-    ("name", "named"),
+    ("family", "changes", "named"),
     [
-        ("gpt2", "c_attn"),
-        ("gpt_oss", "experts"),
-        ("mxfp4", "experts"),
-        ("nvfp4", "experts"),  # Gate and up have different global scales.
-        ("k = 200", "down_proj"),
-        ("gptq-desc-act", "_proj"),
-        ("gptq-experts-desc-act", "_proj|experts"),
+        ("gpt2", {}, "c_attn"),
+        ("gpt_oss", {}, "experts"),
+        ("llama", {"intermediate_size": 200}, "down_proj"),  # No group size divides it.
     ],
 )
-def test_layers_that_the_format_cannot_hold_are_dequantized(tmp_path, device, name, named):
-    if name in STORED:
-        model = ltt.from_pretrained(DATA / name, device_map=device)
-    elif name == "mxfp4":
-        packed, _ = gpt_oss_mxfp4(float_checkpoint("gpt_oss"))
-        model = ltt.from_pretrained(packed.write(tmp_path / "first"), device_map=device)
-    elif name == "nvfp4":
-        packed, _ = compressed(float_checkpoint("qwen3_moe", "bfloat16"), "NVFP4A16")
-        model = ltt.from_pretrained(packed.write(tmp_path / "first"), device_map=device)
-    elif name == "k = 200":
-        model = converted(
-            tmp_path, device, float_checkpoint("llama", intermediate_size=200), "int4"
-        )
-    else:
-        model = converted(tmp_path, device, float_checkpoint(name), "int8")
-    folder, expected = tmp_path / "saved", logits_of(model)
-    with pytest.warns(UserWarning, match=named):
-        model.save_pretrained(folder)
-    assert_logits(ltt.from_pretrained(folder, device_map=device), expected)
-    if "quantization_config" in Checkpoint.read(folder).config:
-        pytest.importorskip("compressed_tensors")
-    assert_logits(plain_load(folder), expected)
+def test_layers_that_the_format_cannot_hold(converted, folder, family, changes, named):
+    assert_saved_in_float(converted(float_checkpoint(family, **changes), "int4"), folder, named)
+
+
+@pytest.mark.parametrize("name", ["gptq-desc-act", "gptq-experts-desc-act"])
+def test_activation_order_is_saved_in_float(folder, device, name):
+    assert_saved_in_float(ltt.from_pretrained(DATA / name, device_map=device), folder, "q_proj")
+
+
+def test_mxfp4_in_gpt_oss_is_saved_in_float(loaded, folder):
+    packed, _ = gpt_oss_mxfp4(float_checkpoint("gpt_oss"))
+    assert_saved_in_float(loaded(packed), folder, "experts")
+
+
+def test_nvfp4_experts_with_two_global_scales_are_saved_in_float(loaded, folder):
+    packed, _ = compressed(float_checkpoint("qwen3_moe", "bfloat16"), "NVFP4A16")
+    assert_saved_in_float(loaded(packed), folder, "experts", misread=True)
