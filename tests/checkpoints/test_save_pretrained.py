@@ -178,7 +178,9 @@ def test_fp8_blocks_are_saved_again(loaded, folder, family):
 @pytest.mark.parametrize("scheme", ["FP8", "W8A8", "W8A16", "W4A16", "NVFP4A16", "MXFP4A16"])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_compressed_tensors_are_saved_again(loaded, folder, family, scheme):
-    floats = float_checkpoint(family, "bfloat16" if "FP4" in scheme else "float16")
+    # Two groups along each K, or the experts would be saved in two schemes.
+    changes = {"moe_intermediate_size": 256} if family == "qwen3_moe" else {}
+    floats = float_checkpoint(family, "bfloat16" if "FP4" in scheme else "float16", **changes)
     packed, _ = compressed(floats, scheme, one_global_scale=True)
     misread = family == "qwen3_moe" and scheme in ("W8A8", "NVFP4A16")
     assert_round_trip(loaded(packed), folder, misread)
