@@ -16,8 +16,6 @@ from checkpoint_support import (
     torch,
 )
 
-package = pytest.importorskip("compressed_tensors")
-
 SCHEMES = {
     "fp8 tensor": "FP8",
     "fp8 channel": "FP8_DYNAMIC",
@@ -77,7 +75,7 @@ def test_groups_in_activation_order(tmp_path, device):
     # Older versions wrote these. Shuffling a layer's columns with their groups makes one.
     packed, twin = compressed(float_checkpoint("llama"), "W4A16_ASYM")
     packed.quantization["config_groups"]["group_0"]["weights"]["actorder"] = "group"
-    helpers = package.compressors.pack_quantized.helpers
+    helpers = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
     torch.manual_seed(0)
     for name in (f"{x}.weight" for x in twin.projections()):
         weight = twin.tensors[name]
