@@ -16,6 +16,9 @@ pytest.register_assert_rewrite("support")
 
 # JAX would take three quarters of the card from torch, CuPy and the subprocesses.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The workers already fill the cores, where NumPy's and torch's own threads would only spin.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
