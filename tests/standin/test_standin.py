@@ -2,6 +2,7 @@
 
 import ast
 import subprocess
+import sys
 
 import launch
 import pytest
@@ -16,20 +17,33 @@ SCENARIOS = [
 
 
 @pytest.fixture(scope="module", params=launch.RUNTIMES)
-def environment(request):
+def run(request, tmp_path_factory):
+    """Gives a scenario's exit code and what it wrote to stderr."""
     if missing := launch.missing_tools():
         pytest.skip(f"the stand-in needs {', '.join(missing)}")
-    return launch.build(request.param)
+    log = tmp_path_factory.mktemp("standin") / "stderr"
+    with (
+        log.open("a") as stderr,
+        log.open() as errors,
+        subprocess.Popen(
+            [sys.executable, launch.HERE / "forking.py"],
+            env=launch.build(request.param),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+        ) as parent,
+    ):
+
+        def run(scenario):
+            print(scenario, file=parent.stdin, flush=True)
+            return parent.stdout.readline().strip(), errors.read()
+
+        yield run
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda name: name.removeprefix("test_"))
-def test_scenario(environment, scenario):
-    done = subprocess.run(
-        launch.command(SCRIPT, scenario),
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.stderr == "", done.stderr
-    assert done.returncode == 0
+def test_scenario(run, scenario):
+    code, errors = run(scenario)
+    assert errors == "", errors
+    assert code == "0"
