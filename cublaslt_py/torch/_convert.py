@@ -19,7 +19,7 @@ from ._operator import torch_dtype
 from ._products import ACTIVATIONS, HALF_TYPES, check_activations, takes_activations
 from ._report import Report
 from ._rounding import INT4, Recipe, quantized, recipe_of
-from ._transformers import Experts
+from ._transformers import Experts, has_recent_transformers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -101,8 +101,7 @@ def carry_out(request: Request, model: nn.Module) -> None:
     if activations:
         for layer in _takers(taken, activations):
             layer.activations = activations
-    # Before version 5, transformers has no way to change what save_pretrained writes.
-    if int(getattr(sys.modules.get("transformers"), "__version__", "0").partition(".")[0]) >= 5:
+    if "transformers.modeling_utils" in sys.modules and has_recent_transformers():
         from ._saving import attach
 
         attach(model)
@@ -164,6 +163,9 @@ def _quantize(
             holders[id(parameter)].append((module, name))
     willing = {(layer, name) for layer in layers for name in weight_names(layer)}
 
+    encoders = (x for x in model.modules() if isinstance(x, nn.TransformerEncoderLayer))
+    fused = {child for encoder in encoders for child in encoder.children()}
+
     for layer in layers:
         held = layer.quantized_weights().values() if isinstance(layer, Holder) else ()
         if any(recipe_of(stored) != recipe for stored in held):
@@ -173,6 +175,8 @@ def _quantize(
             weight = oriented(layer, getattr(layer, name).detach())
             if reason := why_not_quantize(weight, recipe):
                 yield layer, f"not quantized ({reason})"
+            elif layer in fused:
+                yield layer, "not quantized (its parent's fused kernel takes it in float)"
             elif not willing.issuperset(sharing) or any(
                 oriented(other, getattr(other, its)).stride() != weight.stride()
                 for other, its in sharing

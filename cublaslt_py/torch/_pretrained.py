@@ -7,6 +7,7 @@ from typing import Any
 import cublaslt_py as lt
 
 from ._convert import Request, carry_out
+from ._transformers import has_recent_transformers
 
 _NAMES_SHOWN = 5
 # Reading the config uses these up, and reading the weights needs them too.
@@ -32,7 +33,13 @@ def from_pretrained(
     request = Request.of(weights, activations, skip)
     if "quantization_config" in transformers_options:
         raise lt.ArgumentError("from_pretrained takes weights= in place of quantization_config=.")
-    from ._loading import Loading  # it needs transformers, which nothing else here does
+    import transformers
+
+    if not has_recent_transformers():
+        raise ImportError(
+            f"from_pretrained needs transformers 5.17 or newer, not {transformers.__version__}."
+        )
+    from ._loading import Loading
 
     options = dict(transformers_options)
     wants_info = options.pop("output_loading_info", False)
@@ -76,13 +83,12 @@ def _class(config: Any) -> Any:
 
     if not config.architectures:
         return transformers.AutoModel
-    name = config.architectures[0]
-    remote = getattr(config, "auto_map", {})
-    automatic = (auto for auto, path in remote.items() if str(path).endswith(f".{name}"))
-    # Older configs have LLaMA for Llama.
-    own = (x for x in dir(transformers) if x.lower() == str(name).lower())
-    known = name if hasattr(transformers, name) else next(own, name)
-    if (kind := getattr(transformers, next(automatic, known), None)) is None:
+    name = str(config.architectures[0])
+    remote = getattr(config, "auto_map", {}).items()
+    name = next((auto for auto, path in remote if str(path).endswith(f".{name}")), name)
+    if not hasattr(transformers, name):  # older configs have LLaMA for Llama
+        name = next((x for x in dir(transformers) if x.lower() == name.lower()), name)
+    if (kind := getattr(transformers, name, None)) is None:
         raise lt.NotSupportedError(
             f"The config's architectures names {name!r:.80}, which transformers "
             f"{transformers.__version__} lacks."

@@ -196,7 +196,12 @@ def _warn_of_experts(
         return scheme.symmetric and scheme.format in ("pack-quantized", "mxfp4-pack-quantized")
 
     has_floats = any(map(names.undoing, _float_experts(model, state)))
-    if has_floats or len(schemes) > 1 or not all(map(is_simple, schemes)):
+    # It reads all by one scheme, though FP8 scales only have to broadcast.
+    kinds = {
+        scheme._replace(block=(None, None)) if scheme.kind == "float" else scheme
+        for scheme in schemes
+    }
+    if has_floats or len(kinds) > 1 or not all(map(is_simple, schemes)):
         warnings.warn(
             "transformers' own from_pretrained fails on compressed-tensors with experts like "
             "these, or misreads them. Load this model with cublaslt_py.torch.from_pretrained.",

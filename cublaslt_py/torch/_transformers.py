@@ -41,6 +41,11 @@ def _blank(ours: Any, theirs: Any) -> Any:
     return object.__new__(adopted(ours, theirs))
 
 
+def has_recent_transformers() -> bool:
+    """Whether the imported one has the loader that _loading and _saving were written for."""
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= (5, 17)
+
+
 def is_named(module: nn.Module, name: str) -> bool:
     kind = type(module)
     return kind.__name__ == name and kind.__module__.startswith("transformers")
@@ -78,14 +83,14 @@ class Experts(Adopted):
     def mixed(self, x: Tensor, experts: Tensor, shares: Tensor, calls: Calls) -> Tensor:
         def product(rows: Tensor, name: str, **terms: Any) -> Any:
             weight = self.stored(name) or self.oriented(getattr(self, name))
-            bias = getattr(self, f"{name}_bias") if self.has_bias else None
+            bias = getattr(self, f"{name}_bias", None)
             rows = rows if rows.dtype == dtype else rows.to(dtype)
             return routed_linear(rows, weight, experts, self.activations, calls, bias=bias, **terms)
 
         dtype, (up, down) = self.weight_type(), self.weight_names
         hidden = product(x, up, epilogue=self.epilogue)
         if self.epilogue is None:
-            activation = self._apply_gate if self.has_gate else self.act_fn
+            activation = self._apply_gate if up == "gate_up_proj" else self.act_fn
             hidden = activation(hidden.flatten(0, 1)).unflatten(0, experts.shape)
         result: Tensor = product(hidden, down, combine=shares)
         return result if x.dtype == dtype else result.to(x.dtype)
@@ -126,8 +131,10 @@ class Experts(Adopted):
 
 def expert_weights(experts: Any) -> tuple[str, str] | None:
     """The names of its two weights, if the module has transformers' common form of experts."""
-    if "is_transposed" not in vars(experts) or getattr(experts, "has_post_expert_norm", False):
-        return None  # such a norm would come before the sum
+    if not ("is_transposed" in vars(experts) and hasattr(experts, "_apply_gate")):
+        return None
+    if getattr(experts, "has_post_expert_norm", False):  # it would come before the sum
+        return None
     names = {name for name, _ in experts.named_parameters() if not name.endswith("_bias")}
     up = "gate_up_proj" if "gate_up_proj" in names else "up_proj"
     return (up, "down_proj") if names == {up, "down_proj"} else None
@@ -135,7 +142,7 @@ def expert_weights(experts: Any) -> tuple[str, str] | None:
 
 def gate_epilogue(experts: Any) -> str | None:
     """The epilogue that gives the same values. Many models clamp or interleave theirs."""
-    if not experts.has_gate:
+    if not hasattr(experts, "gate_up_proj"):
         return None
     rising = torch.linspace(-6, 6, 256, dtype=torch.float32, device="cpu") ** 3
     x = torch.stack([rising, -rising])

@@ -252,16 +252,23 @@ def test_the_warning_counts_weights_of_any_class_but_embeddings():
 
 
 @on_each_device
-@pytest.mark.parametrize("weights", [None, "int8"])
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_nested_tensors_give_what_they_gave(device, weights):
+def test_a_quantized_layer_takes_a_nested_tensor(device):
+    layer, parts = ltt.convert(mlp(device)[0], "int8"), [batch(device)[0], batch(device)[1, :3]]
+    for result, part in zip(layer(torch.nested.nested_tensor(parts)).unbind(), parts, strict=True):
+        assert_near(result, layer(part))
+
+
+@on_each_device
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_tensors_give_what_they_gave(device):
     layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
     model = nn.TransformerEncoder(layer, 2).to(device, torch.float16).eval()
     seen = []
     model.layers[1].register_forward_hook(lambda _, x, y: seen.append(y.is_nested))
     padding = torch.arange(7, device=device) >= torch.tensor([[7], [3], [5]], device=device)
     expected = model(batch(device), src_key_padding_mask=padding)
-    ltt.convert(model, weights, skip=["layers.0", "*.self_attn"])
+    ltt.convert(model, skip="*.self_attn")
     assert relative_error(model(batch(device), src_key_padding_mask=padding), expected) < 0.01
     assert seen == [True, True]
 
@@ -323,13 +330,25 @@ def test_customised_layers_are_left_alone_and_reported(weights, change, reason):
     assert_same(model[0](batch()), expected)
 
 
+class ReadsTheWeight(nn.Sequential):
+    def forward(self, x):
+        return nn.functional.linear(x @ self[0].weight.T, self[2].weight)
+
+
 def test_a_parent_that_reads_the_weight_gets_the_quantized_one():
+    model = ReadsTheWeight(*mlp())
+    expected = model(batch())
+    ltt.convert(model, "int8")
+    assert type(model[0]) is type(model[2]) is ltt.QuantizedLinear
+    assert relative_error(model(batch()), expected) < 0.01
+
+
+def test_torchs_fused_encoder_keeps_its_weights_in_float():
     model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).half().eval()
     expected = model(batch())
-    with pytest.warns(UserWarning, match="1 of 3 .* 50.0% of the weights"):
+    with pytest.warns(UserWarning, match=r"takes it in float\): linear1, linear2"):
         ltt.convert(model, "int8")
-    assert type(model.linear1) is ltt.QuantizedLinear
-    assert relative_error(model(batch()), expected) < 0.01
+    assert_near(model(batch()), expected)
 
 
 @pytest.mark.parametrize(

@@ -282,6 +282,17 @@ def test_convert_leaves_an_adapters_own_layers_in_float():
     assert relative_error(logits(model), expected) < 0.05
 
 
+def test_each_layer_keeps_its_activations_through_saving(tmp_path):
+    model = ltt.convert(built("llama"), "fp8", activations="fp8")
+    model.lm_head.activations = None
+    model.save_pretrained(tmp_path)
+    loaded = ltt.from_pretrained(tmp_path)
+    assert (loaded.lm_head.activations, loaded.model.layers[0].mlp.up_proj.activations) == (
+        None,
+        "fp8",
+    )
+
+
 def test_save_pretrained_writes_the_state_that_it_is_given(tmp_path):
     model, other = (ltt.convert(built("llama"), "int8") for _ in range(2))
     model.save_pretrained(tmp_path, state_dict=other.state_dict())

@@ -3,7 +3,7 @@
 import math
 
 from ..._model.card import Card
-from ..._model.dtypes import BFLOAT16, E5M2, FP8, HALVES, INT8, INT32
+from ..._model.dtypes import BFLOAT16, E5M2, FLOAT16, FP8, HALVES, INT4, INT8, INT32, UINT4
 from ..._model.experts import ExpertProblem
 from ..._model.problem import Problem
 from ..._model.scales import Scale, Zero, is_exact_in_16_bits
@@ -68,12 +68,22 @@ def _beats_tiles(problem: Problem, card: Card) -> bool:
     spreads = k * bits[1] <= 8 * 4096 or waves / math.ceil(waves) >= 0.8
     takes_16 = (bits == (16, 8) and waves <= 3) or (bits == (16, 16) and (waves > 8 or k <= 1024))
     most_rows = 16 if takes_16 else 8
-    return tiny or (spreads and m <= most_rows and not problem.block_scales[0])
+    is_slow = problem.block_scales[0] or _splits_both_operands(problem)
+    return tiny or (spreads and m <= most_rows and not is_slow)
+
+
+def _splits_both_operands(problem: Problem) -> bool:
+    """Small groups of integers beside float16 take four bfloat16 products, and twice the time."""
+    scale = problem.block_scales[1]
+    is_small = scale is not None and scale.block[1] < 128
+    return is_small and problem.a.dtype is FLOAT16 and problem.b.dtype in (INT4, UINT4)
 
 
 def _beats_routed_tiles(problem: ExpertProblem, card: Card) -> bool:
     a, b, scale = problem.a.dtype, problem.b.dtype, problem.block_scales[1]
     if problem.batch_invariant or a is INT8 or not _fits_tensor_cores(problem, card):
+        return False
+    if _splits_both_operands(problem):
         return False
     each, row_bytes = problem.rows_per_expert, problem.k * b.bits // 8
     if scale and scale.block[1] < 128:  # it decodes these slower than they are read

@@ -93,7 +93,10 @@ def reader(config: Mapping[str, Any]) -> Callable[[Found], Read]:
     groups = config.get("config_groups") or {}
     if not (isinstance(groups, Mapping) and all(isinstance(x, Mapping) for x in groups.values())):
         raise lt.ArgumentError(f"quantization_config has config_groups = {groups!r:.80}.")
-    schemes = dict.fromkeys(Scheme.of(group) for group in groups.values() if group.get("weights"))
+    schemes: dict[Scheme, set[str]] = {}  # with their targets
+    for group in groups.values():
+        if group.get("weights"):
+            schemes.setdefault(Scheme.of(group), set()).update(map(str, group.get("targets") or ()))
 
     def read(found: Found) -> Read:
         """The tensors' own types and shapes say which group a layer is in."""
@@ -106,7 +109,8 @@ def reader(config: Mapping[str, Any]) -> Callable[[Found], Read]:
                 errors.append(error)
         if not readings:
             raise lt.ArgumentError(" Or: ".join(dict.fromkeys(map(str, errors[1:] or errors))))
-        activations = {scheme.activations for scheme in readings}
+        naming = [x for x in readings if found.key.removesuffix(".weight") in schemes[x]]
+        activations = {scheme.activations for scheme in naming or readings}
         weight = found.in_groups(next(iter(readings.values())), "_g_idx")
         return Read(weight, activations.pop() if len(activations) == 1 else None)
 
