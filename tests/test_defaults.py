@@ -6,8 +6,14 @@ from pathlib import Path
 from statistics import mean
 
 import pytest
+from support.backends import CARDS
 
 from cublaslt_py._kernels import compiler
+from cublaslt_py._model import dtypes
+from cublaslt_py._model.arguments import Arguments
+from cublaslt_py._model.strided import Strided
+from cublaslt_py._operations.matmul import MATMUL
+from cublaslt_py._providers import decode
 
 CELLS = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "harness" / "cells.py"))
 RECORD = list(CELLS["read_record"](CELLS["RECORDED"]))
@@ -103,3 +109,21 @@ def test_an_odd_n_gets_a_setting_that_is_quick_to_write(m):
     default = next(odd.table().suggestions())
     passes = [times for cell, times in RECORD if cell == odd]
     assert mean(times[default] / min(times.values()) for times in passes) < 1.02
+
+
+@pytest.mark.parametrize(
+    ("half", "group", "provider"),
+    [("fp16", 64, "tile"), ("fp16", 128, "decode"), ("bf16", 64, "decode")],
+)
+def test_small_groups_beside_float16_leave_the_decode_kernel(half, group, provider):
+    shapes = {
+        "a": (half, 1, 4096),
+        "b": ("int4", 4096, 4096),
+        "scale_b": (half, 4096, 4096 // group),
+    }
+    arrays = {
+        slot: Strided.dense(slot, dtypes.parse(dtype, slot), tuple(shape))
+        for slot, (dtype, *shape) in shapes.items()
+    }
+    problem = MATMUL.describe(MATMUL.options(transpose_b=True), Arguments(0, arrays))
+    assert decode.PROVIDER.should_run(problem, CARDS["hopper"]) == (provider == "decode")

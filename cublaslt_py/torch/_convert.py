@@ -13,6 +13,7 @@ from torch import nn
 
 import cublaslt_py as lt
 
+from . import _peft
 from ._adoption import adopt, float_weights, hold, oriented, weight_names, why_not_adopt
 from ._holder import Holder
 from ._operator import torch_dtype
@@ -79,7 +80,7 @@ def carry_out(request: Request, model: nn.Module) -> None:
             "has such weights."
         )
     matches = request.skipped(model)
-    skipped = set(_adapters(model)).union(*matches.values())
+    skipped = set(_peft.adapters(model)).union(*matches.values())
     report = Report(model, skipped, [pattern for pattern, found in matches.items() if not found])
     offloaded = {x for module in model.modules() if _is_offloaded(module) for x in module.modules()}
     taken = []
@@ -116,14 +117,6 @@ def _recipe(weights: Any) -> Recipe:
         if (dtype := torch_dtype(weights, "weights")) in _WEIGHT_TYPES:
             return dtype
     raise lt.ArgumentError(f'weights must be None, "int8", "fp8" or "int4", not {weights!r}.')
-
-
-def _adapters(model: nn.Module) -> Iterator[nn.Module]:
-    """peft's own modules, which it trains and saves as float parameters."""
-    for module in model.modules():
-        for name in getattr(type(module), "adapter_layer_names", ()):
-            if isinstance(part := getattr(module, name, None), nn.Module):
-                yield from part.modules()
 
 
 def _is_offloaded(module: nn.Module) -> bool:

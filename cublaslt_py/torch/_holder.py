@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import cublaslt_py as lt
 
+from . import _peft
 from ._formats.compressed import read_saved
 from ._formats.found import SUFFIXES, Found
 from ._quantized import Quantized
@@ -20,6 +21,10 @@ BUFFERS = {
     name: (f"quantized_{name}", *(f"{name}_{field}" for field in Quantized._fields[1:-1]))
     for name in ("weight", "gate_up_proj", "up_proj", "down_proj")
 }
+_FLOAT_AGAIN = (
+    "The state dict has float weights for quantized layers, so those layers are float again. "
+    "Call convert to quantize them."
+)
 
 
 def named(prefix: str, name: str, stored: Quantized) -> dict[str, Tensor]:
@@ -101,12 +106,11 @@ class Holder(nn.Module):
             return self.hold(name, param.stored, self._float_type)
         return self.release(name, nn.Parameter(param.clone(), param.requires_grad))
 
-    def requires_grad_(self, requires_grad: bool = True) -> Any:
-        """As peft asks of a layer that an adapter replaces whole. A parent's call does not come."""
-        result = super().requires_grad_
-        for name in self.quantized_weights() if requires_grad else ():
-            self._turn_float(name, "requires_grad_() was called on")
-        return result(requires_grad)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if _peft.is_calling("utils"):  # it copies a module of `modules_to_save`, to train it
+            for name in self.quantized_weights():
+                self._turn_float(name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Lets .to() and .half() move the quantized tensors, but not cast them."""
@@ -130,7 +134,8 @@ class Holder(nn.Module):
                 ):
                     if not stored.values.is_meta:
                         # Older state dicts hold in float what convert then passed over.
-                        self._turn_float(name, "The state dict has a float weight for")
+                        warnings.warn(_FLOAT_AGAIN, stacklevel=1)
+                        self._turn_float(name)
                         return self._load_from_state_dict(state, prefix, *others)
                     weight = self.oriented(state.pop(prefix + name)).to(self._float_type)
                     state.update(named(prefix, name, quantized(weight, recipe_of(stored))))
@@ -152,11 +157,7 @@ class Holder(nn.Module):
             )
         return True
 
-    def _turn_float(self, name: str, cause: str) -> None:
-        warnings.warn(
-            f"{cause} a quantized layer, so it is float again. Call convert to quantize it.",
-            stacklevel=1,
-        )
+    def _turn_float(self, name: str) -> None:
         self.release(name, nn.Parameter(getattr(self, name).clone()))
 
     def _check_types(self, name: str, state: dict[str, Any], prefix: str) -> None:

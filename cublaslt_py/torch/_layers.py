@@ -112,7 +112,7 @@ class QuantizedLinear(Holder, nn.Linear):
         if "_like" in state["_buffers"]:
             state["_float_type"] = state["_buffers"].pop("_like").dtype
             state["_parameters"]["weight"] = None
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
 
     def extra_repr(self) -> str:
         return f"{nn.Linear.extra_repr(self)}, epilogue={self.epilogue!r}, {super().extra_repr()}"

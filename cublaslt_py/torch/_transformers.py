@@ -5,13 +5,13 @@ Each keeps its own class as a base, so that tools which look for that class stil
 
 import functools
 import sys
-import traceback
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch.nn.functional import gelu, silu
 
+from . import _peft
 from ._holder import Holder
 from ._products import (
     HALF_TYPES,
@@ -113,14 +113,9 @@ class Experts(Adopted):
         return card >= (8, 0) and experts.numel() <= _MOST_ROWS_OFF_HOPPER * count
 
     def named_parameters(self, *arguments: Any, **options: Any) -> Any:
-        """peft looks here for the weights to adapt, and drops an adapter if it finds none.
-
-        Other tools move or save what they find, so they are not shown the quantized weights.
-        """
+        """peft looks here for weights to adapt. Other tools would move or save what they find."""
         found = list(super().named_parameters(*arguments, **options))
-        frames = traceback.walk_stack(sys._getframe(1))
-        packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames)
-        if next((name for name in packages if name != "torch"), None) == "peft":
+        if _peft.is_calling("tuners"):
             found += [(name, getattr(self, name)) for name in self.quantized_weights()]
         return iter(found)
 

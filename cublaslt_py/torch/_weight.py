@@ -123,6 +123,9 @@ class QuantizedWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dequantized_copy().__reduce_ex__(protocol)
 
+    def __copy__(self) -> Tensor:
+        return self.detach()
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.dequantized_copy()
 

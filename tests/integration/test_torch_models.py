@@ -241,7 +241,6 @@ def test_merging_an_adapter(device, order, safe):
 
 @on_each_device
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:Could not find a config")
-@pytest.mark.filterwarnings("ignore:requires_grad_")
 @pytest.mark.parametrize(
     ("kind", "weights", "options"),
     [
@@ -264,6 +263,8 @@ def test_an_adapter_is_trained_saved_loaded_and_merged(device, kind, weights, op
         if "lora_B" in name or "modules_to_save" in name:
             weight -= 0.03 * weight.grad.sign()
     trained.save_pretrained(tmp_path)
+    saved = peft.load_peft_weights(tmp_path)
+    assert ("base_model.model.lm_head.weight" in saved) == ("modules_to_save" in options)
     expected = logits(trained)
     assert relative_error(logits(base), expected) > 0.15
     loaded = peft.PeftModel.from_pretrained(base, tmp_path)

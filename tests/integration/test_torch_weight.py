@@ -131,6 +131,7 @@ WRITES = {
     "foreach": lambda layer, other: torch._foreach_add_([layer.weight], [other]),
     "halves": lambda layer, other: torch._foreach_mul_([layer.weight[:20], layer.weight[20:]], -1),
     "apply_": lambda layer, other: layer.weight.data.apply_(abs),
+    "shallow copy": lambda layer, other: copy.copy(layer.weight).neg_(),
     "itself": lambda layer, other: layer.weight[:20].copy_(layer.weight[20:]),
     "init": lambda layer, other: nn.init.constant_(layer.weight, 0.5),
     "mask": lambda layer, other: layer.weight.__setitem__(other > 0, 0),
