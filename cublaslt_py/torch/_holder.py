@@ -10,8 +10,8 @@ from torch import Tensor, nn
 import cublaslt_py as lt
 
 from . import _peft
-from ._formats.compressed import read_saved
 from ._formats.found import SUFFIXES, Found
+from ._formats.writing import read_saved
 from ._quantized import Quantized
 from ._rounding import quantized, recipe_of
 from ._weight import QuantizedWeight, as_float
@@ -129,16 +129,15 @@ class Holder(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         try:
             for name, stored in self.quantized_weights().items():
-                if prefix + BUFFERS[name][0] not in state and self._arrives_in_float(
-                    name, state, prefix
-                ):
+                if (weight := self._saved_float(name, state, prefix)) is not None:
                     if not stored.values.is_meta:
                         # Older state dicts hold in float what convert then passed over.
                         warnings.warn(_FLOAT_AGAIN, stacklevel=1)
                         self._turn_float(name)
                         return self._load_from_state_dict(state, prefix, *others)
-                    weight = self.oriented(state.pop(prefix + name)).to(self._float_type)
-                    state.update(named(prefix, name, quantized(weight, recipe_of(stored))))
+                    made = quantized(self.oriented(weight).to(self._float_type), recipe_of(stored))
+                    del state[prefix + name]
+                    state.update(named(prefix, name, made))
                 _rename_saved(name, stored, state, prefix)
                 self._check_types(name, state, prefix)
         except lt.ArgumentError as error:
@@ -146,16 +145,16 @@ class Holder(nn.Module):
         else:
             super()._load_from_state_dict(state, prefix, *others)
 
-    def _arrives_in_float(self, name: str, state: dict[str, Any], prefix: str) -> bool:
+    def _saved_float(self, name: str, state: dict[str, Any], prefix: str) -> Any:
         saved, shape = state.get(prefix + name), getattr(self, name).shape
         if saved is None or saved.itemsize == 1:
-            return False
+            return None
         if saved.shape != shape:
             raise lt.ArgumentError(
                 f"{prefix}{name} has shape {tuple(saved.shape)} in the checkpoint, and "
                 f"{tuple(shape)} in the model."
             )
-        return True
+        return saved
 
     def _turn_float(self, name: str) -> None:
         self.release(name, nn.Parameter(getattr(self, name).clone()))

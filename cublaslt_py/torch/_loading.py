@@ -93,9 +93,7 @@ class Loader(Saver):
             names = [name for source in sources.all for name in source.roles.values()]
             routes |= {rename_source_key(name, renamings, [])[0]: key + _ROOM for name in names}
             module, name, like, is_taken = self._weights[key]
-            size = (
-                sum(headers[name].nbytes for name in names) if key in stored else self._bytes(like)
-            )
+            size = sum(headers[x].nbytes for x in names) if key in stored else self._bytes(like)
             del module._parameters[name]
             room = like.new_empty(math.ceil(size / like.itemsize) if is_taken else like.shape)
             module.register_buffer(name + _ROOM, room)
@@ -128,6 +126,7 @@ class Loader(Saver):
         return any(re.search(pattern.replace("*", ".*"), key) for pattern in self._in_float32)
 
     def _bytes(self, like: Tensor) -> float:
+        """Once it is quantized, with its scales."""
         return like.numel() * (0.53 if self._recipe == INT4 else 1.01)
 
     def param_needs_quantization(self, model: Any, key: str, **_: Any) -> bool:
@@ -139,9 +138,8 @@ class Loader(Saver):
         return weight.itemsize
 
     def get_new_dtype(self, converter: Any, *others: Any) -> Any:
-        return (
-            None if isinstance(converter, _Gatherer) else super().get_new_dtype(converter, *others)
-        )
+        is_ours = isinstance(converter, _Gatherer)
+        return None if is_ours else super().get_new_dtype(converter, *others)
 
     def get_quantize_ops(self) -> "Loader":
         return self
@@ -149,10 +147,8 @@ class Loader(Saver):
     def convert(self, floats: dict[str, Any], missing_keys: set[str], **_: Any) -> dict[str, Any]:
         """As transformers' operation that quantizes."""
         for key in floats.keys() & self._weights.keys():
-            weight = floats.pop(key)
-            weight = oriented(
-                self._weights[key].module, weight[0] if isinstance(weight, list) else weight
-            )
+            given, module = floats.pop(key), self._weights[key].module
+            weight = oriented(module, given[0] if isinstance(given, list) else given)
             floats |= self._place(key, Read(quantized(weight, self._recipe)))
             missing_keys.discard(key)
         return floats
@@ -176,9 +172,8 @@ class Loader(Saver):
         if sources.part_shape:
             weight = stacked(key, [[part.weight for part in parts] for parts in experts])
         del module._buffers[name + _ROOM]
-        return self._place(
-            key, Read(without_idle_zeros(weight) if is_stored else weight, activations)
-        )
+        weight = without_idle_zeros(weight) if is_stored else weight
+        return self._place(key, Read(weight, activations))
 
     def _place(self, key: str, read: Read) -> dict[str, Tensor]:
         """Gives the module its tensors. transformers gets them too, as it may offload them."""

@@ -21,7 +21,8 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ._formats.compressed import Scheme, written
+from ._formats.compressed import Scheme
+from ._formats.writing import written
 from ._holder import BUFFERS, Holder
 from ._quantized import Quantized, with_row_scales
 from ._transformers import expert_weights

@@ -1,20 +1,17 @@
-"""compressed-tensors, read and written."""
+"""compressed-tensors: its config groups, and reading its tensors."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
 
 import cublaslt_py as lt
 
 from ..._model.strided import ceil_div
-from .._quantized import FP4, Quantized, as_bytes, packed, reinterpreted, with_row_scales
-from .found import FLOATS, GROUPS, Found, Read, block_size, codes_in, group_size, setting
+from .._quantized import FP4, Quantized, as_bytes
+from .found import FLOATS, Found, Read, block_size, codes_in, group_size, setting
 
-_E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 _FORMATS = (
     "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized",
     "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision", "dense",
@@ -74,7 +71,7 @@ class Scheme(NamedTuple):
             case block:
                 weights |= {"strategy": "block", "block_structure": list(block)}
         if (self.kind, self.bits) == ("float", 4):
-            weights["scale_dtype"] = str(_E4M3 if self.block[1] == 16 else torch.uint8)
+            weights["scale_dtype"] = str(E4M3 if self.block[1] == 16 else torch.uint8)
         inputs: dict[str, Any] = {**common, "dynamic": True, "strategy": "token"}
         if self.block[1]:
             inputs |= {"strategy": "group", "group_size": self.block[1]}
@@ -104,7 +101,7 @@ def reader(config: Mapping[str, Any]) -> Callable[[Found], Read]:
         errors = [lt.ArgumentError(f"{found.key} is quantized, but config_groups is empty.")]
         for scheme in schemes:
             try:
-                readings[scheme] = _read(found, scheme)
+                readings[scheme] = read_by(found, scheme)
             except lt.ArgumentError as error:
                 errors.append(error)
         if not readings:
@@ -117,34 +114,23 @@ def reader(config: Mapping[str, Any]) -> Callable[[Found], Read]:
     return read
 
 
-def read_saved(found: Found, like: Quantized) -> Quantized:
-    """What `written` made of a weight of that form."""
-    saved = written(like.mapped(lambda tensor: tensor.to("meta")), None)
-    if saved is None:
-        raise lt.ArgumentError(f"{found.key} is in compressed-tensors form, unlike the layer.")
-    weight = _read(found, saved[0])
-    repeats = like.block[1] // weight.block[1]
-    zero = None if weight.zero is None else weight.zero[:, ::repeats].contiguous()
-    return weight._replace(scale=weight.scale[:, ::repeats].contiguous(), zero=zero)
-
-
-def _read(found: Found, scheme: Scheme) -> Quantized:
+def read_by(found: Found, scheme: Scheme) -> Quantized:
     *rows, columns = found.shape
     grid = found.grid(*scheme.block)
     if scheme.kind == "int":
         return _read_integers(found, scheme)
     if scheme.bits == 8:
-        values = found.take("", (_E4M3,), found.shape)
+        values = found.take("", (E4M3,), found.shape)
     else:
         values = found.take("_packed", (torch.uint8,), (*rows, columns // 2))
     packing = FP4 if scheme.bits == 4 else None
     if packing and scheme.block[1] == 16:
         divisor = found.take("_global_scale", FLOATS, tuple(rows[:-1]), (*rows[:-1], 1))
-        scale = found.take("_scale", (_E4M3, *FLOATS), *grid)
+        scale = found.take("_scale", (E4M3, *FLOATS), *grid)
         return Quantized(values, scale, factor=1 / divisor.float(), packing=FP4)
     exponents = (torch.uint8,) if scheme.block[1] == 32 else ()
     scale = found.take("_scale", (*FLOATS, *exponents), *grid)
-    return Quantized(values, scale.view(_E8M0) if scale.itemsize == 1 else scale, packing=packing)
+    return Quantized(values, scale.view(E8M0) if scale.itemsize == 1 else scale, packing=packing)
 
 
 def _read_integers(found: Found, scheme: Scheme) -> Quantized:
@@ -177,85 +163,3 @@ def _read_integers(found: Found, scheme: Scheme) -> Quantized:
         zero = zero.view(torch.uint8) + (1 << bits - 1) if is_packed else zero
     packing = "uint4" if is_packed and bits == 4 else None
     return Quantized(values.contiguous(), scale, zero.contiguous(), packing=packing)
-
-
-def written(weight: Quantized, activations: str | None) -> tuple[Scheme, dict[str, Tensor]] | None:
-    """One matrix's scheme, and its tensors by role. None if the format cannot hold it."""
-    (rows, columns), (height, width) = weight.shape, weight.block
-    if weight.order is not None or weight.values.dtype == torch.float8_e5m2:
-        return None
-    if weight.packing == FP4:
-        return _written_fp4(weight)
-    is_plain = weight.scale.itemsize > 1 and weight.factor is None
-    scale = weight.scale if is_plain else weight.whole_scale()
-    weight = weight._replace(scale=scale)
-    is_fp8 = weight.values.dtype == _E4M3
-    block: tuple[int | None, int | None]
-    if (
-        is_fp8
-        and scale.shape == (ceil_div(rows, 128), ceil_div(columns, 128))
-        and height > 1 < scale.numel()
-    ):
-        block = 128, 128
-    elif is_fp8 and scale.numel() == 1:
-        block = None, None
-    else:
-        group = math.gcd(width, columns)  # its groups must divide a row
-        if width < columns and group not in GROUPS:
-            return None
-        weight, block = (
-            _regrouped(with_row_scales(weight), group),
-            (1, group if width < columns else None),
-        )
-    if is_fp8:
-        scale = weight.scale.flatten() if block == (None, None) else weight.scale
-        return Scheme("float", 8, block, True, activations), {"": weight.values, "_scale": scale}
-    bits = 4 if weight.packing else 8
-    tensors = _written_integers(weight, bits, activations)
-    scheme = Scheme("int", bits, block, "_zero_point" not in (tensors or ()), activations)
-    return None if tensors is None else (scheme, tensors)
-
-
-def _written_fp4(weight: Quantized) -> tuple[Scheme, dict[str, Tensor]] | None:
-    scheme, form = Scheme("float", 4, weight.block), (weight.scale.dtype, weight.block)
-    if weight.shape[1] % weight.block[1]:
-        return None
-    if form == (_E8M0, (1, 32)) and weight.factor is None:
-        return scheme, {"_packed": weight.values, "_scale": as_bytes(weight.scale)}
-    if form == (_E4M3, (1, 16)):
-        divisor = torch.ones(1) if weight.factor is None else 1 / weight.factor.reshape(1)
-        return scheme, {"_packed": weight.values, "_scale": weight.scale, "_global_scale": divisor}
-    return None
-
-
-def _regrouped(weight: Quantized, group: int) -> Quantized:
-    groups = torch.arange(0, weight.shape[1], group, device=weight.values.device) // weight.block[1]
-    zero = None if weight.zero is None else weight.zero[:, groups]
-    return weight._replace(scale=weight.scale[:, groups], zero=zero)
-
-
-def _written_integers(
-    weight: Quantized, bits: int, activations: str | None
-) -> dict[str, Tensor] | None:
-    if activations:
-        return {"": weight.values, "_scale": weight.scale}
-    half = 1 << bits - 1
-    is_signed = weight.packing == "int4" or weight.values.dtype == torch.int8
-    codes = as_bytes(weight.values) ^ (0x88 if bits == 4 else 0x80) * is_signed
-    tensors = {
-        "_packed": _words(codes),
-        "_scale": weight.scale,
-        "_shape": torch.tensor(weight.shape),
-    }
-    if is_signed and weight.zero is None:
-        return tensors
-    zero = torch.zeros_like(weight.scale) if weight.zero is None else weight.zero
-    zero = zero.float().T + half * is_signed
-    if not (zero.is_meta or torch.equal(zero, zero.round().clamp(0, 2 * half - 1))):
-        return None
-    zero = pad(zero, (0, zero.shape[1] % 2)).to(torch.uint8)
-    return {**tensors, "_zero_point": _words(packed(zero) if bits == 4 else zero).T}
-
-
-def _words(codes: Tensor) -> Tensor:
-    return reinterpreted(pad(codes, (0, -codes.shape[1] % 4)), torch.int32)
