@@ -105,7 +105,7 @@ class Experts(Adopted):
             return False
         if self.weight_type() not in HALF_TYPES or x.ndim != 2:
             return False
-        if is_grad_enabled() and needs_grad(x, shares, *self.parameters()):
+        if is_grad_enabled() and needs_grad(x, shares, *self._parameters.values()):
             return False
         if self.stored(self.weight_names[1]) or (card := capability(x)) == (9, 0):
             return True

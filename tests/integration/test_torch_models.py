@@ -150,6 +150,15 @@ def test_gradients_pass_through_experts(device, weights, implementation):
         assert relative_error(ours, expected) < 0.04
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_experts_compile_whole_while_gradients_are_recorded():
+    experts = experts_of(ltt.convert(built("qwen3_moe")))
+    with torch.enable_grad():
+        result = torch.compile(experts, fullgraph=True, backend="aot_eager")(*routed("cpu"))
+    assert result.requires_grad
+    assert relative_error(result, experts(*routed("cpu"))) < 0.015
+
+
 def test_a_write_to_one_expert_takes_effect():
     experts = experts_of(ltt.convert(built("gpt_oss"), "int8"))
     expected = experts.down_proj.clone()
