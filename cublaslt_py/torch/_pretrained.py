@@ -7,9 +7,9 @@ from typing import Any
 import cublaslt_py as lt
 
 from ._convert import Request, carry_out
+from ._report import listed
 from ._transformers import has_recent_transformers
 
-_NAMES_SHOWN = 5
 # Reading the config uses these up, and reading the weights needs them too.
 _WHERE = (
     "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token",
@@ -56,10 +56,8 @@ def from_pretrained(
         **{"offload_buffers": True, **options},  # quantized weights are buffers
     )
     if missing := sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}):
-        more = f", or {len(missing) - _NAMES_SHOWN} more" if len(missing) > _NAMES_SHOWN else ""
         raise lt.ArgumentError(
-            f"The checkpoint has no {', '.join(missing[:_NAMES_SHOWN])}{more}, which "
-            f"{type(model).__name__} needs."
+            f"The checkpoint has no {listed(missing, ', or')}, which {type(model).__name__} needs."
         )
     carry_out(request, model)
     return (model, info) if wants_info else model

@@ -12,7 +12,7 @@ import cublaslt_py as lt
 
 from . import _epilogues, _experts, _functional
 from ._quantized import Quantized
-from ._recording import AUTOCAST_TYPES, needs_grad
+from ._recording import autocast, needs_grad
 from ._shortcut import is_traced
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -75,7 +75,7 @@ def float_linear(
     if x.is_nested:
         return _epilogues.apply(epilogue, functional.linear(x, weight, bias))
     if calls is not RECORDED and _is_any_autocast_enabled():
-        x, bias = _autocast(x), _autocast(bias)
+        x, bias = _autocast(x, bias)
         if weight.dtype != x.dtype:  # torch keeps a weight's cast for its next call
             return _epilogues.apply(epilogue, functional.linear(x, weight, bias))
     return calls.linear(x, weight, bias, epilogue=epilogue)
@@ -90,7 +90,7 @@ def quantized_linear(
     calls: Calls,
 ) -> Any:
     if _is_any_autocast_enabled():
-        x, bias = _autocast(x), _autocast(bias)
+        x, bias = _autocast(x, bias)
     if x.dtype not in HALF_TYPES or x.is_nested:
         return float_linear(x, weight.dequantized(x.dtype), bias, epilogue, calls)
     values, scale, zero, factor, order, packing = weight
@@ -174,11 +174,6 @@ def _in_order(x: Tensor, order: Tensor) -> Tensor:
     return x.index_select(-1, order)
 
 
-def _autocast(x: Any) -> Any:
-    if x is None or x.dtype not in AUTOCAST_TYPES:
-        return x
+def _autocast(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     device = "cuda" if x.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-        return x if x.dtype == dtype else x.to(dtype)
-    return x
+    return autocast(x, device), autocast(bias, device)

@@ -14,7 +14,7 @@ from .._model.dtypes import parse
 from ._operator import torch_dtype
 from ._shortcut import is_traced
 
-AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+_AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _EAGER_ONLY = ("stream", "algo", "transpose_a")
 _OPTIONAL = ("bias", "addend", "combine", "out")
 
@@ -22,6 +22,14 @@ _OPTIONAL = ("bias", "addend", "combine", "out")
 def is_intercepted(x: Tensor) -> bool:
     """Whether a call on x must go through an operator, whatever its gradients."""
     return is_traced(x) or _is_any_autocast_enabled()
+
+
+def autocast(x: Any, device: str) -> Any:
+    """A tensor, or None, as autocast on that type of device would pass it to a product."""
+    if x is None or x.dtype not in _AUTOCAST_TYPES or not torch.is_autocast_enabled(device):
+        return x
+    dtype = torch.get_autocast_dtype(device)
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def needs_grad(*values: Any) -> bool:
@@ -77,8 +85,8 @@ def operator_arguments(
         if given.get("addend") is not out:
             cast.append("addend")
         for name in cast:
-            if given.get(name) is not None and given[name].dtype in AUTOCAST_TYPES:
-                given[name] = given[name].to(torch.get_autocast_dtype(device))
+            if name in given:
+                given[name] = autocast(given[name], device)
 
     # An operator's argument has one type, so host numbers arrive apart: factors folded into
     # `alpha`, scale_out as `divisor` and zero_b as `zero`.

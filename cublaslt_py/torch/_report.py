@@ -38,7 +38,7 @@ class Report:
             reasons = collections.defaultdict(list)
             for module, reason in (self.left | others).items():
                 reasons[reason].append(names[module])
-            lines += [f"  {reason}: {_listed(named)}" for reason, named in reasons.items()]
+            lines += [f"  {reason}: {listed(named)}" for reason, named in reasons.items()]
         lines += [
             f"convert found no module for {pattern!r} in skip. A pattern covers the whole name, "
             "as '*.down_proj' does."
@@ -65,6 +65,6 @@ def _sizes(model: nn.Module) -> dict[nn.Module, int]:
     return sizes
 
 
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+def listed(names: list[str], joint: str = " and") -> str:
+    more = f"{joint} {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -1,6 +1,12 @@
-"""Fixtures for the tests that compile."""
+"""Fixtures for the tests of the PyTorch layer."""
 
 import pytest
+
+
+@pytest.fixture
+def seeded_inference(torch):
+    with torch.no_grad():  # the torch fixture has set the seed
+        yield
 
 
 @pytest.fixture

@@ -19,15 +19,11 @@ import cublaslt_py as lt
 import cublaslt_py.torch as ltt
 
 nn = torch.nn
-pytestmark = pytest.mark.filterwarnings("error:convert", "ignore::cublaslt_py.NoGpuWarning")
+pytestmark = [
+    pytest.mark.usefixtures("seeded_inference"),
+    pytest.mark.filterwarnings("error:convert", "ignore::cublaslt_py.NoGpuWarning"),
+]
 for_each_weight_type = pytest.mark.parametrize("weights", ["int8", "fp8", "int4"])
-
-
-@pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 def mlp(device="cpu", dtype=torch.float16):

@@ -11,7 +11,10 @@ from cublaslt_py._kernels import compiler
 
 transformers = pytest.importorskip("transformers")
 nn = torch.nn
-pytestmark = pytest.mark.filterwarnings("ignore:convert", "ignore::cublaslt_py.NoGpuWarning")
+pytestmark = [
+    pytest.mark.usefixtures("seeded_inference"),
+    pytest.mark.filterwarnings("ignore:convert", "ignore::cublaslt_py.NoGpuWarning"),
+]
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 96}
 LLAMA = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 32}
@@ -34,13 +37,6 @@ MODELS = {
 MIXTURES = ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"]
 EXPERTS_WEIGHTS = ["experts.gate_up_proj", "experts.down_proj"]
 LIMITS = {None: 0.02, "int8": 0.03, "fp8": 0.1, "int4": 0.3}
-
-
-@pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 def built(kind, device="cpu", **changes):

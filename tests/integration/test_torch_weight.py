@@ -18,6 +18,7 @@ import cublaslt_py as lt
 import cublaslt_py.torch as ltt
 
 nn = torch.nn
+pytestmark = pytest.mark.usefixtures("seeded_inference")
 N, K = 40, 320
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -33,13 +34,6 @@ FORMS = {
     "MXFP4": ("fp4", (1, 32), E8M0, {}, 0.17),
 }
 for_each_form = pytest.mark.parametrize("form", FORMS)
-
-
-@pytest.fixture(autouse=True)
-def seeded_inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 def made(form, device="cpu"):
