@@ -16,6 +16,7 @@ from ._errors import (
 )
 from ._info import info, release, stats
 from ._model.algo import Algo
+from ._operations.conv import conv
 from ._operations.experts import grouped_linear, routed_linear
 from ._operations.matmul import linear, matmul
 from ._operations.quantize import quantize
@@ -36,6 +37,7 @@ __all__ = [
     "Tensor",
     "TuningFileError",
     "autotune",
+    "conv",
     "grouped_linear",
     "info",
     "linear",

@@ -53,7 +53,7 @@ def described(given: Given) -> Arguments:
         shared = [slot for slot, x in held.items() if max(x.span[0], start) < min(x.span[1], end)]
         at_out = [slot for slot in shared if held[slot].address == out.address]
     ordinal = device[1] if first.on_gpu else None
-    return Arguments(ordinal, arrays, numbers, shared, at_out, first.framework.has_strides)
+    return Arguments(ordinal, arrays, numbers, shared, at_out, first.framework.strides_scales)
 
 
 def _place(array: Array) -> str:

@@ -15,9 +15,11 @@ from ._model.card import Card
 from ._model.experts import ExpertProblem
 from ._model.problem import Problem
 from ._model.steps import Multiply, ProviderStep, Recipe, Step
+from ._model.windows import ConvProblem
 from ._operations import Operation
 from ._providers.provider import Bindable, Provider, Table
 from ._slices import add_bounded
+from ._windows import around_product
 
 
 @dataclass(eq=False, repr=False)
@@ -82,15 +84,19 @@ def _multiply(outline: Recipe) -> Multiply:
 def candidates(outline: Recipe, card: Card, name: str | None = None) -> Iterator[Candidate]:
     """The default first, or only those of the provider with that name. It needs no GPU."""
     multiply = _multiply(outline)
-    at, product = outline.steps.index(multiply), multiply.problem
+    at, whole = outline.steps.index(multiply), multiply.problem
+    plain = whole
+    if isinstance(whole, ConvProblem):
+        plain = _multiply(around_product(whole, in_place=False)).problem
     for provider in _providers.PROVIDERS:
+        product = whole if provider.takes_windows else plain
         if isinstance(product, ExpertProblem) and not provider.takes_experts:
             continue
         if name not in (None, provider.name) or not provider.can_run(product, card):
             continue
         if name or provider.should_run(product, card):
             recipe = Recipe(outline.steps[:at], outline.scratch_bytes)
-            add_bounded(partial(_add_steps, provider, card), product, recipe)
+            add_bounded(partial(_add_steps, provider, card), whole, recipe, provider.takes_windows)
             recipe.steps += outline.steps[at + 1 :]
             yield Candidate(recipe, partial(provider.table, problem=product, card=card))
 

@@ -8,11 +8,14 @@ from ._model.dtypes import BFLOAT16, FLOAT32
 from ._model.experts import ExpertProblem
 from ._model.problem import GATES, Problem
 from ._model.scales import WHOLE
-from ._model.steps import Finish, Pack, Recipe, Step
+from ._model.steps import Finish, Multiply, Pack, Recipe, Step, Unfold
 from ._model.strided import SCRATCH, Strided, ceil_div
+from ._model.windows import ConvProblem
 from ._native import WORKSPACE_BYTES
+from ._windows import SMALL_WEIGHT_BYTES, around_product
 
 MOST_BYTES = (256 << 20) - WORKSPACE_BYTES  # an algorithm's workspace comes on top
+_MOST_WINDOW_BYTES = 128 << 20  # of those, for copies of a convolution's input and result
 _TILE = 256  # parts are multiples of this where they are long enough
 
 AddSteps = Callable[[Problem, Recipe], None]
@@ -24,16 +27,19 @@ _N = {"b": -2, "scale_b": -2, "zero_b": -2, "bias": -1, "addend": -1, "out": -1}
 _K = {"a": -1, "scale_a": -1, "b": -1, "scale_b": -1, "zero_b": -1}
 
 
-def add_bounded(add: AddSteps, problem: Problem, recipe: Recipe) -> None:
+def add_bounded(add: AddSteps, problem: Problem, recipe: Recipe, in_place: bool = False) -> None:
     """Adds the steps that `add` would, with no more than MOST_BYTES of new scratch.
 
     Experts get one copy of the routed rows on top, since each part reads all their weights again.
+    A convolution's windows are unfolded for `add`, unless it reads them `in_place`.
     """
     previous: list[Step] = []
     base = recipe.scratch_bytes
     if isinstance(problem, ExpertProblem):
         copy = problem.pairs * max(x.columns * x.dtype.itemsize for x in (problem.a, problem.out))
         parts = _by_tokens(add, problem, base, MOST_BYTES + max(copy - base, 0))
+    elif isinstance(problem, ConvProblem):
+        parts = _by_windows(add, problem, base, in_place)
     else:
         parts = _fitting(add, problem, base, MOST_BYTES)
     for part in parts:
@@ -43,7 +49,7 @@ def add_bounded(add: AddSteps, problem: Problem, recipe: Recipe) -> None:
 
 
 def _copies_an_input(step: Step) -> bool:
-    return isinstance(step, Pack) and step.source.slot != SCRATCH
+    return isinstance(step, Pack | Unfold) and step.source.slot != SCRATCH
 
 
 def _by_tokens(add: AddSteps, problem: ExpertProblem, base: int, most: int) -> Iterator[Recipe]:
@@ -55,6 +61,24 @@ def _by_tokens(add: AddSteps, problem: ExpertProblem, base: int, most: int) -> I
         return
     for cut in cuts:
         yield from _by_tokens(add, problem.tokens(*cut), base, most)
+
+
+def _by_windows(add: AddSteps, problem: ConvProblem, base: int, in_place: bool) -> Iterator[Recipe]:
+    """Images are cut first, and then their axes. The product has a share of its own."""
+    outline = around_product(problem, in_place, base)
+    steps, end = outline.steps, outline.scratch_bytes
+    copies = (x.out for x in steps if isinstance(x, Unfold) and x.source.slot == problem.b.slot)
+    count = ceil_div(end - base - sum(x.span_bytes for x in copies), _MOST_WINDOW_BYTES)
+    axis = next((i for i, size in enumerate(problem.out.shape[:-1]) if size > 1), None)
+    if count > 1 and axis is not None:
+        for cut in _cuts(problem.out.shape[axis], count, 1):
+            yield from _by_windows(add, problem.part(axis, *cut), base, in_place)
+        return
+    [(at, product)] = ((i, x.problem) for i, x in enumerate(steps) if isinstance(x, Multiply))
+    parts = list(_fitting(add, product, end, MOST_BYTES - _MOST_WINDOW_BYTES - SMALL_WEIGHT_BYTES))
+    parts[0].steps[:0] = steps[:at]
+    parts[-1].steps += steps[at + 1 :]
+    yield from parts
 
 
 def _fitting(add: AddSteps, problem: Problem, base: int, most: int) -> Iterator[Recipe]:
@@ -100,7 +124,8 @@ def _weight_arrays(problem: Problem) -> list[Strided]:
 def _fewer_rows(problem: Problem, count: int) -> list[Problem]:
     for axis, size in enumerate(problem.a.batch, -len(problem.a.shape)):
         if size > 1:
-            axes = dict.fromkeys({*_M, *_K}, axis)
+            biased = ["bias"] if problem.bias and problem.bias.batch else []
+            axes = dict.fromkeys({*_M, *_K, *biased}, axis)
             return [_sliced(problem, axes, cut) for cut in _cuts(size, count, 1)]
     return [_sliced(problem, _M, cut) for cut in _cuts(problem.m, count, _least(problem, _M))]
 

@@ -14,10 +14,12 @@ from .._model.problem import GATES, Terms
 from .._model.scales import Scale, Zero
 from .._model.steps import Routes
 from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div, round_up
+from .._model.windows import Axis
 from . import compiler
 
 Slots = Mapping[str, int]  # each one's place among a call's addresses and numbers
 RunsOf = Callable[[Strided], str]  # an enumerator of Runs, in types.cuh
+_SWIZZLES = (0, 32, 64, 128)  # bytes, in the order of CUtensorMapSwizzle
 
 
 def runs_of(array: Strided, width: int, aligned_starts: bool = True) -> str:
@@ -136,7 +138,23 @@ class Launch:
         extents = [length, *(n if step else 1 for n, step in outer)]
         pitches = [step * x.dtype.bits // 8 or round_up(length, VECTOR_BYTES) for _, step in outer]
         sides = [wide, *box[-2::-1], *[1] * (len(x.shape) - len(box))]
-        geometry = (0, 32, 64, 128).index(swizzle), extents, pitches, sides
+        geometry = _SWIZZLES.index(swizzle), extents, pitches, sides, ()
+        self._add_map(member, x, geometry)
+
+    def add_window_map(self, member: str, x: Strided, axes: tuple[Axis, ...], pixels: int) -> None:
+        """For 128 bytes of the channels under one tap, in so many neighbouring windows."""
+        length = x.columns * x.dtype.itemsize
+        sides = [min(n, axis.end) for n, axis in zip(x.shape[1:], axes, strict=False)]
+        least = round_up(length, VECTOR_BYTES)
+        pitches = [step * x.dtype.itemsize or least for step in x.strides[-2::-1]]
+        pairs = zip(axes, sides, strict=True)
+        walks = [(-axis.before, axis.last + 1 - n, axis.stride) for axis, n in pairs]
+        extents = [length, *sides[::-1], x.shape[0]]
+        self._add_map(
+            member, x, (_SWIZZLES.index(128), extents, pitches, [128, pixels], walks[::-1])
+        )
+
+    def _add_map(self, member: str, x: Strided, geometry: tuple[Any, ...]) -> None:
         self.tensor_maps[len(self.words)] = x, geometry
         self.words |= {f"{member}.words[{i}]": 0 for i in range(16)}
 

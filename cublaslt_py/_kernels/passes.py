@@ -8,14 +8,16 @@ from pathlib import Path
 from .._model.algo import Algo, sides
 from .._model.experts import MAX_EXPERTS
 from .._model.rows import BAND_ROWS
-from .._model.steps import Combine, Finish, Pack, Quantize, Sort, Step
+from .._model.steps import Combine, Finish, Pack, Quantize, Sort, Step, Unfold
 from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div
+from .._model.windows import Windows
 from .launch import Launch, runs_of
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256
 _HELD_RUNS = 4  # that a thread of quantize keeps in registers
 _SMALL_ARRAY = 1 << 21  # elements; up to here, more threads with less work each finish sooner
+_LEAST_STORE, _ROWS_EACH = 4, 16  # of a thread that unfolds: bytes, and rows of a large array
 _MAX_GRID = 65535  # in y and z; kernels loop over the rest
 _MOST_SORTERS, _SORTER_BYTES = 128, 1 << 18  # blocks, and what each should copy or clear
 
@@ -24,6 +26,8 @@ def launch_for(step: Step, algo: Algo | None = None) -> Launch:
     """`algo` is that of the next product."""
     if isinstance(step, Pack):
         return _pack(step)
+    if isinstance(step, Unfold):
+        return _unfold(step)
     if isinstance(step, Finish):
         return _finish(step)
     if isinstance(step, Sort):
@@ -89,6 +93,59 @@ def _pack(step: Pack) -> Launch:
     widest = 8 if transposed else _THREADS
     _cover(launch, out.batch, ceil_div(out.rows, height), ceil_div(out.columns, width), widest)
     return launch
+
+
+def _unfold(step: Unfold) -> Launch:
+    windows, image, out = step.windows, step.source, step.out
+    (groups, rows, columns), itemsize = out.shape, out.dtype.itemsize
+    run, least = _aligned_run(windows), max(_LEAST_STORE // itemsize, 1)
+    together = run > 1 and run >= least
+    width = run if together else least
+    column_blocks = ceil_div(columns // width, _THREADS)
+    across = ceil_div(columns // width, column_blocks)
+    down = _THREADS // across
+    block_rows = down * min(across, _ROWS_EACH if out.size > width * _SMALL_ARRAY else 4)
+    row_blocks = ceil_div(rows, block_rows)
+    grid = (column_blocks * row_blocks * groups, 1, 1)
+    launch = Launch(_FOLDER / "unfold.cu", grid=grid, block=(across, down, 1))
+    channels, (image_step, *steps, channel_step) = image.columns // groups, image.strides
+    by_group = (
+        (groups, image.shape[0], channels),
+        (channels * channel_step, image_step, channel_step),
+    )
+    launch.add_matrix("source", image.reshaped(*by_group))
+    launch.add_pointer("out", out)
+    launch.words |= {"rows": rows, "columns": columns, "k": windows.k, "channels": channels}
+    launch.words |= {"block_rows": block_rows, "row_blocks": row_blocks}
+    launch.words["column_blocks"] = column_blocks
+    for i, axis in enumerate(windows.axes):
+        sizes = axis._asdict() | {"extent": image.shape[i + 1], "step": steps[i]}
+        launch.words |= {f"axes[{i}].{name}": size for name, size in sizes.items()}
+    launch.parameters |= {"Out": out.dtype.kernel_name, "AXES": len(steps)}
+    launch.parameters["PADDED"] = sum(padded << i for i, padded in enumerate(windows.padded))
+    launch.parameters |= {"CHANNELS_FIRST": windows.channels_first}
+    launch.parameters |= {"WIDTH": width, "TOGETHER": together}
+    return launch
+
+
+def _aligned_run(windows: Windows) -> int:
+    """How many neighbours along K one load can take, in every window."""
+    view, image = windows.unpadded(), windows.image
+    if image.dtype.bits < 8:
+        return 1
+    padded = [False, *windows.padded] if windows.channels_first else [*windows.padded, False]
+    length, steps = 1, list(view.strides)
+    for extent, has_padding in zip(view.shape[::-1], padded[::-1], strict=False):
+        if extent > 1 and (has_padding or steps[-1] != length):
+            break
+        length *= extent
+        steps.pop()
+    steps += (
+        axis.before * step for axis, step in zip(windows.axes, image.strides[1:-1], strict=True)
+    )
+    return math.gcd(
+        length, max(min(image.alignment, VECTOR_BYTES) // image.dtype.itemsize, 1), *steps
+    )
 
 
 def _finish(step: Finish) -> Launch:

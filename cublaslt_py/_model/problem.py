@@ -53,7 +53,7 @@ class Problem:
     a: Strided
     b: Strided
     out: Strided
-    bias: Strided | None  # (1, N)
+    bias: Strided | None  # (1, N); with batch axes only for experts and groups of channels
     addend: Strided | None  # (M, N)
     scale_a: Scale | None
     scale_b: Scale | None
@@ -122,10 +122,7 @@ class Problem:
 
     def key(self, m: str) -> str:
         """The problem in words, with `m` for M. Tuning files hold these, so none may change."""
-        words = [
-            "x".join(map(str, (*self.a.batch, m, self.n, self.k))),
-            f"a={_layout(self.a, 'KxM')} b={_layout(self.b, 'KxN')} out={_layout(self.out, 'NxM')}",
-        ]
+        words = self._operand_words(m)
         for name in ("bias", "addend", "dq_scale", "scale_out"):
             if array := getattr(self, name):
                 words.append(f"{name}={array.dtype}")
@@ -140,6 +137,12 @@ class Problem:
             words.append(f"precision={self.precision}")
         flags = ("host_factor", "host_scale_out", "batch_invariant", "aliased")
         return " ".join(words + [flag for flag in flags if getattr(self, flag)])
+
+    def _operand_words(self, m: str) -> list[str]:
+        return [
+            "x".join(map(str, (*self.a.batch, m, self.n, self.k))),
+            f"a={_layout(self.a, 'KxM')} b={_layout(self.b, 'KxN')} out={_layout(self.out, 'NxM')}",
+        ]
 
     def __repr__(self) -> str:
         return f"MxNxK={self.key(str(self.m))}"

@@ -16,6 +16,7 @@ from .strided import (
     dense_strides,
     round_up,
 )
+from .windows import Windows
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +42,18 @@ class Pack(Step):
     host_scale: Factors = ()
     columns_are_m: bool = False
     zero: Zero | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Unfold(Step):
+    """out = the windows, converted. It is dense, and gets zeros where it is wider than K."""
+
+    windows: Windows
+    out: Strided  # (groups, M, columns)
+
+    @property
+    def source(self) -> Strided:
+        return self.windows.image
 
 
 @dataclass(frozen=True, repr=False)

@@ -143,12 +143,24 @@ class Strided:
             (*self.strides[:axis], step, *self.strides[axis + 2 :]),
         )
 
+    def joined(self, start: int, stop: int) -> Strided | None:
+        """With that range of axes as one, if they lie in memory as one."""
+        flat: Strided | None = self
+        for _ in range(start + 1, stop):
+            flat = flat and flat.merged(start)
+        return flat
+
     def flattened(self, rank: int) -> Strided | None:
         """With the leading axes merged until at most `rank` axes are left, if they can be."""
-        flat: Strided | None = self
-        while flat is not None and len(flat.shape) > rank:
-            flat = flat.merged(0)
-        return flat
+        return self.joined(0, len(self.shape) - rank + 1)
+
+    def split(self, axis: int, parts: Shape) -> Strided:
+        """With one axis as several, in C order."""
+        steps = (self.strides[axis] * step for step in dense_strides(parts))
+        return self.reshaped(
+            (*self.shape[:axis], *parts, *self.shape[axis + 1 :]),
+            (*self.strides[:axis], *steps, *self.strides[axis + 1 :]),
+        )
 
     def sliced(self, axis: int, start: int, stop: int) -> Strided:
         shift = start * self.strides[axis] * self.dtype.bits // 8

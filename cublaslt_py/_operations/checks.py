@@ -43,7 +43,7 @@ def check_options(options: Any) -> None:
         value = getattr(options, name)
         if not isinstance(value, str | None) or value not in allowed:
             raise ArgumentError(f"{name} is {value!r}; use one of {', '.join(map(repr, allowed))}.")
-    for name in ("transpose_a", "transpose_b", "batch_invariant"):
+    for name in ("transpose_a", "transpose_b", "channels_last", "batch_invariant"):
         value = getattr(options, name, False)
         if not isinstance(value, int | np.bool_):
             raise ArgumentError(f"{name} is {value!r}; use True or False.")
@@ -120,6 +120,43 @@ def out_of(out: Strided | None, options: Any, shape: Shape, a: DType, plain: boo
 def check_term(term: Strided, a: DType) -> None:
     if term.dtype.is_complex and not a.is_complex:
         raise ArgumentError(f"{term.slot} is {term.dtype}, but a is {a}; it must be real.")
+
+
+def bias_of(bias: Strided | None, n: int, a: DType) -> Strided | None:
+    if bias is None:
+        return None
+    check_term(bias, a)
+    if bias.shape not in ((n,), (1, n)):
+        raise ArgumentError(
+            f"bias has shape {bias.shape}, but the product has {n} columns, so it must be ({n},) "
+            f"or (1, {n}). A term of any other shape goes in addend."
+        )
+    return bias.broadcast((1, n))
+
+
+def addend_of(given: Arguments, shape: Shape, a: DType) -> Strided | None:
+    """With a beta of 0 it is never read."""
+    addend = given.arrays.get("addend")
+    if addend is None:
+        return None
+    check_term(addend, a)
+    if not scales.broadcasts(addend.shape, shape):
+        raise ArgumentError(
+            f"addend has shape {addend.shape}, which does not broadcast to the product's {shape}."
+        )
+    return addend.broadcast(shape) if given.numbers.get("beta") != 0 else None
+
+
+def is_aliased(given: Arguments, addend: Strided | None, out: Strided) -> bool:
+    """Whether out overlaps an input, other than by being the addend."""
+    overlapping = set(given.overlapping)
+    if addend is None or ("addend" in given.starting_at_out and _same_elements(addend, out)):
+        overlapping.discard("addend")
+    return bool(overlapping)
+
+
+def _same_elements(x: Strided, y: Strided) -> bool:
+    return (x.dtype, x.shape, x.strides) == (y.dtype, y.shape, y.strides)
 
 
 def zero_of(

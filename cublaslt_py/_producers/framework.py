@@ -40,7 +40,7 @@ class Framework:
     check: Callable[[Any], None] | None = None  # refuses an array that lacks its memory
     resolve: Callable[[Any], Any] | None = None  # carries out a lazy conjugation or negation
     immutable: bool = False
-    has_strides: bool = True
+    strides_scales: bool = True  # or those that quantize makes are C-contiguous
     out_of_memory: type[BaseException] | None = None  # what its allocator raises
     free_cache: Callable[[], None] = lambda: None
     # Whether an address that it handed out in a capture stays that graph's once it is freed.
@@ -96,10 +96,14 @@ def _export_numpy(array: NDArray[Any], _: int | None, framework: Framework | Non
     return reinterpreted(start, dtype, shape, strides)
 
 
-NUMPY = Framework(
-    "NumPy",
-    _export_numpy,
-    lambda result, _: Result(functools.partial(np.empty, result.shape, result.dtype.numpy)),
-)
+def _numpy_result(result: Strided, _: int | None) -> Result:
+    dtype, strides = result.dtype.numpy, usual_strides(result)
+    if strides == dense_strides(result.shape) or not result.size:
+        return Result(functools.partial(np.empty, result.shape, dtype))
+    size, steps = result.span_bytes, tuple(step * dtype.itemsize for step in strides)
+    return Result(lambda: np.ndarray(result.shape, dtype, np.empty(size, np.uint8), 0, steps))
+
+
+NUMPY = Framework("NumPy", _export_numpy, _numpy_result, strides_scales=False)
 # A Tensor's Array names the framework that it came from, and the call goes on with that one.
 BARE = Framework("DLPack", lambda x, _: x._array if isinstance(x, Tensor) else x, own_result)

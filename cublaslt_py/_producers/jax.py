@@ -39,4 +39,4 @@ def framework() -> Framework:
             return in_bytes(result, allocate)  # 64-bit types are switched off
         return in_bytes(result, allocate, jax.dlpack.from_dlpack)
 
-    return Framework("JAX", export, result, takes_stream=True, immutable=True, has_strides=False)
+    return Framework("JAX", export, result, takes_stream=True, immutable=True, strides_scales=False)

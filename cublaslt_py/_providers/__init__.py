@@ -3,6 +3,7 @@
 from . import cublaslt, decode, tile
 
 PROVIDERS = (
+    tile.ON_WINDOWS,
     decode.PROVIDER,
     cublaslt.AT_ITS_BEST,
     tile.PROVIDER,

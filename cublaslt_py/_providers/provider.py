@@ -44,3 +44,4 @@ class Provider(NamedTuple):
     should_run: Callable[[Problem, Card], bool] = lambda *_: True
     needs: str = "a kernel for it"  # said when it is pinned and cannot run
     takes_experts: bool = False  # or it is never shown an ExpertProblem
+    takes_windows: bool = False  # or a ConvProblem is unfolded for it

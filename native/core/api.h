@@ -37,6 +37,7 @@ namespace lt {
   X(cuStreamIsCapturing)               \
   X(cuStreamSynchronize)               \
   X(cuStreamWaitEvent)                 \
+  X(cuTensorMapEncodeIm2col)           \
   X(cuTensorMapEncodeTiled)            \
   X(cuThreadExchangeStreamCaptureMode) \
   X(cuUserObjectCreate)                \

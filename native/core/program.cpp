@@ -42,13 +42,28 @@ void launch_matmul(const LtLaunch& launch, Entry& entry, const Bindings& call,
 }
 
 CUtensorMap encode(const TensorMap& map, const Bindings& call) {
-  constexpr std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
-  const auto& [start, swizzle, extents, strides, box] = map;
+  const auto& [start, pattern, extents, strides, box, walks] = map;
+  void* const address = reinterpret_cast<void*>(call.address(start));
+  const auto swizzle = static_cast<CUtensorMapSwizzle>(pattern);
+  std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
   CUtensorMap encoded;
-  LT_CALL(cuTensorMapEncodeTiled, &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, extents.size(),
-          reinterpret_cast<void*>(call.address(start)), extents.data(), strides.data(), box.data(),
-          every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-          static_cast<CUtensorMapSwizzle>(swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+  if (walks.empty()) {
+    LT_CALL(cuTensorMapEncodeTiled, &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, extents.size(),
+            address, extents.data(), strides.data(), box.data(), steps.data(),
+            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return encoded;
+  }
+  std::array<int, 3> lower{};
+  std::array<int, 3> upper{};
+  for (std::size_t i = 0; i < walks.size(); ++i) {
+    lower.at(i) = walks[i][0];
+    upper.at(i) = walks[i][1];
+    steps.at(i + 1) = walks[i][2];
+  }
+  LT_CALL(cuTensorMapEncodeIm2col, &encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, extents.size(), address,
+          extents.data(), strides.data(), lower.data(), upper.data(), box.at(0), box.at(1),
+          steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return encoded;
 }

@@ -34,8 +34,11 @@ struct LtLaunch {
 
 // Bytes that the copy engine moves in boxes: their start, a CUtensorMapSwizzle, and from the dense
 // axis outwards their extents, the strides of all axes but that one, and the extents of a box.
+// A map of windows has a walk along each axis of pixels, and its box is bytes by windows.
+using Walk =
+    std::array<int, 3>;  // from the first pixel to the first window, the same for the last, a step
 using TensorMap = std::tuple<Reference, int, std::vector<cuuint64_t>, std::vector<cuuint64_t>,
-                             std::vector<cuuint32_t>>;
+                             std::vector<cuuint32_t>, std::vector<Walk>>;
 
 // A kernel takes one struct of 64-bit words. The last three fields say which words a call sets.
 struct KernelLaunch {

@@ -469,6 +469,11 @@ API(cuModuleLoadData, (CUmodule * module, const void*), {
 API(cuModuleGetFunction, (CUfunction * function, CUmodule module, const char*),
     { *function = reinterpret_cast<CUfunction>(module); })
 API(cuFuncSetAttribute, (CUfunction, CUfunction_attribute, int), {})
+API(cuTensorMapEncodeIm2col,
+    (CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*, const cuuint64_t*,
+     const int*, const int*, cuuint32_t, cuuint32_t, const cuuint32_t*, CUtensorMapInterleave,
+     CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill),
+    {})
 API(cuTensorMapEncodeTiled,
     (CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*, const cuuint64_t*,
      const cuuint32_t*, const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,

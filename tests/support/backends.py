@@ -14,6 +14,7 @@ from cublaslt_py._kernels.passes import launch_for
 from cublaslt_py._model.card import Card
 from cublaslt_py._model.steps import Multiply, ProviderStep
 from cublaslt_py._operations.checks import whole_number
+from cublaslt_py._operations.conv import CONV
 from cublaslt_py._operations.experts import GROUPED, ROUTED
 from cublaslt_py._operations.matmul import MATMUL
 from cublaslt_py._operations.quantize import QUANTIZE
@@ -37,7 +38,12 @@ CARDS = {
     ]
 }
 
-OPERATIONS = {lt.matmul: MATMUL, lt.grouped_linear: GROUPED, lt.routed_linear: ROUTED}
+OPERATIONS = {
+    lt.matmul: MATMUL,
+    lt.grouped_linear: GROUPED,
+    lt.routed_linear: ROUTED,
+    lt.conv: CONV,
+}
 
 
 def on_hopper():

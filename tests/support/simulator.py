@@ -110,6 +110,27 @@ class Simulator:
         padding = [(0, new - old) for old, new in zip(source.shape, step.out.shape, strict=True)]
         self._write(step.out, np.pad(values, padding))
 
+    def _windows(self, image, axes):
+        """(M, taps, C)"""
+        values, rank = self._read(image), len(axes)
+        for i, axis in enumerate(axes):
+            starts = np.arange(axis.windows)[:, None] * axis.stride - axis.before
+            at, extent = starts + np.arange(axis.taps) * axis.dilation, image.shape[1 + i]
+            zeros = np.zeros((*values.shape[: 1 + 2 * i], 1, *values.shape[2 + 2 * i :]))
+            values = np.concatenate([values, zeros], 1 + 2 * i)
+            values = values.take(np.where((at >= 0) & (at < extent), at, extent), 1 + 2 * i)
+        values = values.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
+        return values.reshape(math.prod(values.shape[: rank + 1]), -1, image.columns)
+
+    def _unfold(self, step):
+        windows, (groups, rows, columns) = step.windows, step.out.shape
+        values = self._windows(windows.image, windows.axes)
+        values = values.reshape(rows, values.shape[1], groups, -1)
+        values = values.transpose(2, 0, *((3, 1) if windows.channels_first else (1, 3)))
+        values = values.reshape(groups, rows, -1)
+        assert self.memory.array(step.out).flags.c_contiguous
+        self._write(step.out, np.pad(values, [(0, 0), (0, 0), (0, columns - values.shape[-1])]))
+
     def _finish(self, step):
         columns = step.out.columns * (2 if step.terms.epilogue in GATED else 1)
         if isinstance(step.product, float):
@@ -182,7 +203,28 @@ class Simulator:
             assert all(bits % 128 == 0 for bits in (start_bits, *row_bits)), "16-byte loads"
         self._whole_formula(step)
 
+    def _tile_on_windows(self, step):
+        for operand in (step.a, step.b):
+            *outer, dense = operand.strides
+            start_bits = 8 * self.memory.offset(operand.slot, operand.offset)
+            pitch_bits = [
+                x * operand.dtype.bits for x, n in zip(outer, operand.shape, strict=False) if n > 1
+            ]
+            assert (dense, start_bits % 128) == (1, 0)
+            assert all(x > 0 and x % 128 == 0 for x in pitch_bits), "a tensor map"
+        reach = {1: 2**15, 2: 2**7, 3: 2**4}[len(step.axes)]
+        for axis, extent in zip(step.axes, step.a.shape[1:-1], strict=True):
+            corners = -axis.before, axis.last + 1 - min(extent, axis.end)
+            assert all(-reach <= corner < reach for corner in corners), "im2col's fields"
+            assert extent > 0
+            assert axis.stride <= 8
+        a, b = self._windows(step.a, step.axes), self._less_zero(step.b, step.zero_b)
+        self._write(step.out, self._apply(step.terms, np.tensordot(a, b, [(1, 2), (0, 2)])))
+
     def _tile(self, step):
+        if step.axes:
+            self._tile_on_windows(step)
+            return
         for operand in (step.a, step.b):
             *outer, dense = operand.flattened(3).strides
             start_bits = 8 * self.memory.offset(operand.slot, operand.offset)

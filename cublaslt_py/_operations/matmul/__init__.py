@@ -15,7 +15,7 @@ from .arguments import Options, describe
 from .reference import evaluate
 
 
-def _outline(problem: Problem) -> Recipe:
+def outline(problem: Problem) -> Recipe:
     recipe = Recipe()
     if problem.out.size == 0:
         return recipe
@@ -39,7 +39,7 @@ def _resized(problem: Problem) -> Iterator[Problem]:
 
 
 _INPUTS = ("a", "b", "bias", "addend", *SCALES, "alpha", "beta", "zero_b")
-MATMUL = Operation(_INPUTS, ("out",), Options, is_number, describe, _outline, evaluate, _resized)
+MATMUL = Operation(_INPUTS, ("out",), Options, is_number, describe, outline, evaluate, _resized)
 
 # fmt: off
 

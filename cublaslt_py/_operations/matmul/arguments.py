@@ -8,15 +8,16 @@ import numpy as np
 from ..._errors import ArgumentError
 from ..._model import scales
 from ..._model.arguments import Arguments, check_extents
-from ..._model.dtypes import DType
 from ..._model.problem import Problem
 from ..._model.scales import Scale
 from ..._model.strided import Shape, Strided
 from ..checks import (
+    addend_of,
+    bias_of,
     check_numbers,
     check_options,
-    check_term,
     check_types,
+    is_aliased,
     one_element,
     out_of,
     result_width,
@@ -64,11 +65,8 @@ def describe(options: Options, given: Arguments) -> Problem:
         scales.check_type(values)
     plain = options.epilogue is None and not (numbers or arrays.keys() - {"a", "b", "out"})
     out = as_matrices(out_of(arrays.get("out"), options, as_given(width), a.dtype, plain))
-    addend = _addend(arrays.get("addend"), as_given(n), a.dtype)
-    addend = as_matrices(addend) if addend and numbers.get("beta") != 0 else None
-    overlapping = set(given.overlapping)
-    if addend is None or ("addend" in given.starting_at_out and _same_elements(addend, out)):
-        overlapping.discard("addend")
+    addend = addend_of(given, as_given(n), a.dtype)
+    addend = addend and as_matrices(addend)
 
     return Problem(
         device=given.device,
@@ -76,7 +74,7 @@ def describe(options: Options, given: Arguments) -> Problem:
         a=a.broadcast((*batch, m, k)),
         b=b.broadcast((*batch, n, k)),
         out=out,
-        bias=_bias(arrays.get("bias"), n, a.dtype),
+        bias=bias_of(arrays.get("bias"), n, a.dtype),
         addend=addend,
         scale_a=_grid(scale_a, a, options.transpose_a, a_is_vector, batch),
         scale_b=over_b(scale_b),
@@ -89,7 +87,7 @@ def describe(options: Options, given: Arguments) -> Problem:
         epilogue=options.epilogue,
         precision=options.precision,
         batch_invariant=bool(options.batch_invariant),
-        aliased=bool(overlapping),
+        aliased=is_aliased(given, addend, out),
     )
 
 
@@ -128,33 +126,6 @@ def _batch_of(a: Strided, b: Strided, arrays: Mapping[str, Strided], options: Op
         return np.broadcast_shapes(a.batch, b.batch)
     except ValueError:
         raise ArgumentError(f"{shapes()}, whose batch axes do not broadcast.") from None
-
-
-def _bias(bias: Strided | None, n: int, a: DType) -> Strided | None:
-    if bias is None:
-        return None
-    check_term(bias, a)
-    if bias.shape not in ((n,), (1, n)):
-        raise ArgumentError(
-            f"bias has shape {bias.shape}, but the product has {n} columns, so it must be ({n},) "
-            f"or (1, {n}). A term of any other shape goes in addend."
-        )
-    return bias.broadcast((1, n))
-
-
-def _addend(addend: Strided | None, shape: Shape, a: DType) -> Strided | None:
-    if addend is None:
-        return None
-    check_term(addend, a)
-    if not scales.broadcasts(addend.shape, shape):
-        raise ArgumentError(
-            f"addend has shape {addend.shape}, which does not broadcast to the product's {shape}."
-        )
-    return addend.broadcast(shape)
-
-
-def _same_elements(x: Strided, y: Strided) -> bool:
-    return (x.dtype, x.shape, x.strides) == (y.dtype, y.shape, y.strides)
 
 
 def _grid(

@@ -162,7 +162,9 @@ class Route:
         elif device_scales or out not in (self.dtype, accumulator(self.dtype)) or out is INT8:
             return False
         if terms.bias and (
-            guards.misadds_bias(problem, self.card) or not self._bias_type(terms.bias, out)
+            terms.bias.batch
+            or guards.misadds_bias(problem, self.card)
+            or not self._bias_type(terms.bias, out)
         ):
             return False
         return terms.addend is None or (

@@ -7,16 +7,28 @@ from ..._model.problem import LONGEST_INT8_SUM, Problem
 from ..._model.scales import is_coarse
 from ..._model.steps import Recipe
 from ..._model.strided import VECTOR_BYTES, Strided
+from ..._model.windows import ConvProblem
 from ..experts import add_routed
 from ..provider import Provider
 from .form import Tile
 from .table import TileTable
+from .windows import add_windowed, fits_copy_engine
 
 _MOST_VALUES = 1 << 30  # along an axis; the kernel counts bytes and tiles in 32 bits
 _MOST_BATCH_AXES = 8  # each takes a word of the kernel's arguments for every array
 
 
 def _can_run(problem: Problem, card: Card) -> bool:
+    return (
+        _can_multiply(problem, card)
+        and (not isinstance(problem, ExpertProblem) or _can_gather(problem))
+        and _is_readable(problem.b)
+        and (not problem.batch_invariant or _keeps_rows_invariant(problem))
+        and len(problem.a.batch) <= _MOST_BATCH_AXES
+    )
+
+
+def _can_multiply(problem: Problem, card: Card) -> bool:
     a, b, out, zero = problem.a, problem.b, problem.out.dtype, problem.zero_b
     grids = filter(None, (*problem.block_scales, zero and zero.array))
     if a.dtype in HALVES:
@@ -32,12 +44,8 @@ def _can_run(problem: Problem, card: Card) -> bool:
         and out.bits <= 32
         and out is not INT32
         and max(problem.m, problem.n, problem.k, problem.out.size // 512) < _MOST_VALUES
-        and (not isinstance(problem, ExpertProblem) or _can_gather(problem))
-        and _is_readable(b)
         and all(grid.block[1] * a.dtype.bits >= 256 for grid in grids)  # one wgmma's K
-        and (not problem.batch_invariant or _keeps_rows_invariant(problem))
         and (not zero or zero.subtracts_exactly(b.dtype, a.dtype) or may_round)
-        and len(a.batch) <= _MOST_BATCH_AXES
     )
 
 
@@ -79,8 +87,19 @@ def _copying_pays(problem: ExpertProblem) -> bool:
     return large and problem.a.dtype.bits == problem.b.dtype.bits and not problem.grouped
 
 
+def _can_read_windows(problem: Problem, card: Card) -> bool:
+    return (
+        isinstance(problem, ConvProblem)
+        and fits_copy_engine(problem)
+        and _can_multiply(problem, card)
+    )
+
+
 _NEEDS = (
     "Hopper, operands of up to 16 bits, aligned weights stored (N, K), and for a result finer than "
     "a, whole zero points"
 )
 PROVIDER = Provider("tile", _add_steps, TileTable, _can_run, needs=_NEEDS, takes_experts=True)
+ON_WINDOWS = Provider(
+    "tile", add_windowed, TileTable, _can_read_windows, needs=_NEEDS, takes_windows=True
+)

@@ -1,11 +1,13 @@
 """The tile kernel's step, and what its types and scales mean for the kernel."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..._model.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FP8, INT4, INT8, UINT4, DType
 from ..._model.problem import GATES, Problem
 from ..._model.scales import WHOLE, is_coarse, is_exact_in_16_bits
 from ..._model.steps import ProviderStep, Routes
+from ..._model.windows import Axis
 
 _PTX_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2", INT8: "s8"}
 # Tensor cores keep about 14 bits of an FP8 sum, so a longer one goes on in float32. Other scaled
@@ -13,8 +15,11 @@ _PTX_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2", INT8
 LONGEST_SPAN = 128
 
 
+@dataclass(frozen=True, repr=False)
 class Tile(ProviderStep):
     """The whole formula in one launch. Its two scales are the block ones."""
+
+    axes: tuple[Axis, ...] = ()  # of windows: then a is (B, *pixels, C) and b (taps, N, C)
 
     def is_in_one_block(self, rows: int) -> bool:
         """Of scales, for so many of an expert's rows in a stage. A gate's halves have one each."""

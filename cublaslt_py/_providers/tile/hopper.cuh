@@ -111,6 +111,36 @@ __device__ inline void prefetch_box(const TensorMap& map, FoldedBox box) {
                "r"(box.byte), "r"(box.row), "r"(box.batch));
 }
 
+// Where a tap lies in a map of windows, from the innermost axis out.
+struct Pixel {
+  uint32 image, corner[3], offsets[3];
+};
+
+// 128 bytes of that pixel, and of the same tap in the windows that follow, row after row and image
+// after image. As in copy_box, the padding arrives as zeros.
+template <int AXES, int BLOCKS>
+__device__ void copy_pixels(void* to, const TensorMap& map, uint32 byte, const Pixel& pixel,
+                            Barrier& barrier) {
+#define COPY_TO(RANK, MULTICAST, CORNER, TAIL)                                                 \
+  asm volatile("cp.async.bulk.tensor." RANK                                                    \
+               ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" MULTICAST         \
+               " [%0], [%1, {%3, " CORNER ", %4}], [%2], " TAIL ";" ::"r"(shared_address(to)), \
+               "l"(&map), "r"(shared_address(&barrier)), "r"(byte), "r"(pixel.image),          \
+               "r"(pixel.corner[0]), "r"(pixel.corner[1]), "r"(pixel.corner[2]),               \
+               "h"(uint16(pixel.offsets[0])), "h"(uint16(pixel.offsets[1])),                   \
+               "h"(uint16(pixel.offsets[2])), "h"(uint16((1 << BLOCKS) - 1))                   \
+               : "memory")
+#define COPY(COUNT, RANK, CORNER, OFFSETS)                                        \
+  if constexpr (AXES == COUNT && BLOCKS == 1) COPY_TO(RANK, "", CORNER, OFFSETS); \
+  if constexpr (AXES == COUNT && BLOCKS > 1)                                      \
+  COPY_TO(RANK, ".multicast::cluster", CORNER, OFFSETS ", %11")
+  COPY(1, "3d", "%5", "{%8}");
+  COPY(2, "4d", "%5, %6", "{%8, %9}");
+  COPY(3, "5d", "%5, %6, %7", "{%8, %9, %10}");
+#undef COPY
+#undef COPY_TO
+}
+
 // 16 bytes if they are `wanted`, which are zeros if they lie `outside` the array.
 __device__ inline void copy_bytes(uint32 to, const uint8* from, bool wanted, bool outside) {
   asm volatile(

@@ -35,14 +35,21 @@ static_assert(SPLIT == 1 || (SHARE == 1 && !PERSISTENT), "a cluster has one job"
 static_assert(!SWAPPED || (ONE_BLOCK && SPANS == 1 && TOKENS == GROUP_ROWS && UNIT == 64));
 static_assert(!ROUTED || PERSISTENT, "only the device knows how many tiles there are");
 static_assert((ROUTED || UNIT == TOKENS) && (!GATHERS || SHARE == 1));
+static_assert(!WINDOW_AXES || !(ROUTED || BATCHED || present<BlockScaleA> || present<BlockScaleB>));
 
 using TileFormula = FormulaFor<sizeof(X) == 1 && !HAS_FACTORS>;
+
+struct WindowAxis {
+  int64 windows, taps, stride, dilation, before;
+};
 
 struct Arguments {
   TensorMap x, weights;
   Shape shape;  // of out
   int64 n, k;
   int64 x_batches, weight_batches;  // in the maps: 1 where all batches share the matrix
+  int64 tap_steps;
+  WindowAxis axes[WINDOW_AXES ? WINDOW_AXES : 1];  // from the innermost out
   int64 token_tiles, row_tiles, band, items, prefetch_steps;
   Matrix<BlockScaleA, BlockScaleARuns> block_scale_a;
   Matrix<BlockScaleB, BlockScaleBRuns> block_scale_b;

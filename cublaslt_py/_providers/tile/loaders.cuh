@@ -1,7 +1,7 @@
 // The loaders of a tile's rows and weights.
 #pragma once
 
-#include "schedule.cuh"
+#include "windows.cuh"
 
 // In a FOLDED map, one box has all the turns of a gate's halves.
 constexpr int BOX_ROWS = FOLDED ? ROWS : TURN_ROWS;
@@ -20,8 +20,8 @@ __device__ void load_rows(const Arguments& in, const Job& job, uint32 step, uint
   }
 }
 
-__device__ auto weight_box(const Arguments& in, const Job& job, uint32 step, int row) {
-  const uint32 byte = step * ROW_BYTES, batch = in.weight_batches > 1 ? job.batch : 0;
+__device__ auto weight_box(const Arguments& in, const Job& job, Depth depth, int row) {
+  const uint32 byte = depth.step * ROW_BYTES, batch = in.weight_batches > 1 ? depth.batch : 0;
   if constexpr (FOLDED) {
     return FoldedBox{byte, job.column / TURN_ROWS, batch};
   } else {
@@ -29,11 +29,11 @@ __device__ auto weight_box(const Arguments& in, const Job& job, uint32 step, int
   }
 }
 
-__device__ void load_weights(const Arguments& in, const Job& job, uint32 step, Stage& stage,
+__device__ void load_weights(const Arguments& in, const Job& job, Depth depth, Stage& stage,
                              Barrier& full) {
 #pragma unroll
   for (int row = 0; row < ROWS; row += BOX_ROWS) {
-    copy_box(stage.weights[row], in.weights, weight_box(in, job, step, row), full);
+    copy_box(stage.weights[row], in.weights, weight_box(in, job, depth, row), full);
   }
 }
 

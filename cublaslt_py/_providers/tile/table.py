@@ -16,6 +16,7 @@ from ..._model.experts import ExpertProblem, most_tiles
 from ..._model.problem import Problem
 from ..._model.rows import BAND_ROWS, typical_rows
 from ..._model.strided import VECTOR_BYTES, Strided, ceil_div, round_up
+from ..._model.windows import Axis
 from .estimate import Array, Costs, Sizes, cycles, fields_of
 from .experts import routed_costs
 from .form import Form, Tile
@@ -52,7 +53,13 @@ class TileTable:
         product = x.rows, step.b.rows, x.columns, math.prod(x.batch)
         if isinstance(problem, ExpertProblem):
             product = problem.typical_pairs, problem.n, problem.k, problem.experts
+        elif step.axes:
+            product = step.out.rows, step.b.rows, self._padded_k(1024 // x.dtype.bits), 1
         self.sizes = Sizes(*product, card.multiprocessors, width)
+
+    def _padded_k(self, multiple: int) -> int:
+        taps, _, channels = self.step.b.shape
+        return taps * round_up(channels, multiple)
 
     def suggestions(self) -> Iterator[Algo]:
         m = self.sizes.m if self.form.routed else typical_rows(round_up(self.sizes.m, 8))
@@ -101,15 +108,18 @@ class TileTable:
             "ONE_BLOCK": settings.tiles > 1 and step.is_in_one_block(64 * settings.tiles),
             "REPEATS": form.repeats,
             "WHOLE_ZERO": form.whole_zero,
-            "BATCHED": bool(step.b.batch),
+            "BATCHED": bool(step.b.batch) and not step.axes,
         }
         return algo, launch
 
     def _add_operands(self, launch: Launch, settings: Settings) -> None:
-        x, weights = map(_with_one_batch_axis, (self.step.a, self.step.b))
-        launch.add_tensor_map(
-            "x", x, (settings.tokens // settings.share, 1024 // x.dtype.bits), 128
-        )
+        x, weights, axes = self.step.a, _with_one_batch_axis(self.step.b), self.step.axes
+        if axes:
+            launch.add_window_map("x", x, axes, settings.tokens // settings.share)
+        else:
+            x = _with_one_batch_axis(x)
+            box = [settings.tokens // settings.share, 1024 // x.dtype.bits]
+            launch.add_tensor_map("x", x, tuple(box), 128)
         turn = 8 if settings.persistent else 32 * settings.tiles  # see TURN_ROWS
         folds = self.form.gated and settings.persistent and weights.rows % (2 * turn) == 0
         boxed, box = weights, [turn if self.form.gated else settings.rows]
@@ -119,15 +129,24 @@ class TileTable:
         launch.add_tensor_map("weights", boxed, (*box, settings.step), swizzle)
         launch.parameters["FOLDED"] = folds
         launch.add_shape(self.step.out)
-        launch.words |= {"n": weights.rows, "k": x.columns}
+        launch.words |= {
+            "n": weights.rows,
+            "k": self._padded_k(settings.step) if axes else x.columns,
+        }
         for name, operand in (("x_batches", x), ("weight_batches", weights)):
             launch.words[name] = operand.shape[0] if operand.strides[0] else 1
+        launch.words["tap_steps"] = ceil_div(x.columns, settings.step)
+        for i, axis in enumerate(axes[::-1] or [Axis(0)]):
+            launch.words |= {f"axes[{i}].{name}": size for name, size in axis._asdict().items()}
+        launch.parameters["WINDOW_AXES"] = len(axes)
 
     def _add_schedule(self, launch: Launch, settings: Settings) -> None:
         weights = self.step.b
         across = ceil_div(weights.rows, settings.rows * settings.share)
         launch.words |= {"token_tiles": 0, "row_tiles": across, "band": 0, "items": 0}
         launch.words["prefetch_steps"] = _PREFETCH_BYTES * 8 // weights.dtype.bits // settings.step
+        if self.step.axes:
+            return _deal_rows(settings, self.sizes, launch, self.sizes.m)
         if not self.step.routes:
             launch.set_rows = partial(_set_rows, settings, self.sizes)
             return launch.set_rows(launch, self.sizes.m)
@@ -174,11 +193,15 @@ def _folded(weights: Strided, turn: int) -> Strided:
 
 
 def _set_rows(settings: Settings, sizes: Sizes, launch: Launch, m: int) -> None:
+    x, (swizzle, (length, _, batches), *rest) = launch.tensor_maps[0]
+    launch.tensor_maps = launch.tensor_maps | {0: (x, (swizzle, [length, m, batches], *rest))}
+    _deal_rows(settings, sizes, launch, m)
+
+
+def _deal_rows(settings: Settings, sizes: Sizes, launch: Launch, m: int) -> None:
     words, down = launch.words, ceil_div(m, settings.tokens)
     items = down * words["row_tiles"] * sizes.batches
     words["shape.rows"], words["token_tiles"], words["items"] = m, down, items
     words["band"] = min(BAND_ROWS // settings.tokens, down)
-    x, (swizzle, (length, _, batches), *rest) = launch.tensor_maps[0]
-    launch.tensor_maps = launch.tensor_maps | {0: (x, (swizzle, [length, m, batches], *rest))}
     at_once = sizes.multiprocessors * settings.blocks // settings.share
     launch.grid = ((min(items, at_once) if settings.persistent else items) * launch.cluster, 1, 1)

@@ -18,6 +18,7 @@
 //   PERSISTENT           whether a block takes many tiles
 //   UNIT                 an expert's tile is multiplied for the multiple of this that it needs
 //   GATHERS              whether x's rows are taken in the routes' order, and not as they lie
+//   WINDOW_AXES          those of the image whose windows are the rows, or 0
 //   ONE_BLOCK            whether one block of scales covers a warpgroup's rows, or each half's
 //   SWAPPED              whether the tokens are the operand of 64 rows instead
 //   FOLDED               whether the weights' map has a gate's halves as an axis
@@ -41,7 +42,7 @@ __device__ void prefetch(const Arguments& in, const Job& job, int warp) {
     for (uint32 i = 0; i < min(job.steps, uint32(in.prefetch_steps)); ++i) {
 #pragma unroll
       for (int row = 0; row < ROWS; row += BOX_ROWS) {
-        prefetch_box(in.weights, weight_box(in, job, job.first_step + i, row));
+        prefetch_box(in.weights, weight_box(in, job, Depth::of(in, job, job.first_step + i), row));
       }
     }
   }
@@ -60,6 +61,7 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
   uint32 whose = 0;
   while (true) {
     Gatherer gatherer(in, job);
+    WindowLoader windows(in, job, schedule.rank);
     const StepFactors unread(in, job);
     for (uint32 step = job.first_step; step < job.first_step + job.steps; ++step) {
       Barrier& full = shared.full[turn.stage];
@@ -71,8 +73,11 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
         wait_until_empty();
         if (is_elected()) {
           full.expect(BOXED_BYTES);
-          load_weights(in, job, step, shared.stages[turn.stage], full);
-          if (!GATHERS) load_rows(in, job, step, schedule.rank, shared.stages[turn.stage], full);
+          Stage& stage = shared.stages[turn.stage];
+          load_weights(in, job, WINDOW_AXES ? windows.depth : Depth::of(in, job, step), stage,
+                       full);
+          if (WINDOW_AXES) windows.load(in, stage, full);
+          if (!WINDOW_AXES && !GATHERS) load_rows(in, job, step, schedule.rank, stage, full);
           full.arrive();
         }
       }
@@ -86,6 +91,7 @@ __device__ void produce(const Arguments& in, Schedule schedule, Job job, Shared&
         factors.store(in, shared.factors[turn.stage]);
         full.arrive();
       }
+      if (WINDOW_AXES) windows.advance(in);
       turn.advance();
       if (++whose == CONVERTERS) whose = 0;
     }
