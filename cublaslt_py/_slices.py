@@ -12,10 +12,9 @@ from ._model.steps import Finish, Multiply, Pack, Recipe, Step, Unfold
 from ._model.strided import SCRATCH, Strided, ceil_div
 from ._model.windows import ConvProblem
 from ._native import WORKSPACE_BYTES
-from ._windows import SMALL_WEIGHT_BYTES, around_product
+from ._windows import around_product
 
 MOST_BYTES = (256 << 20) - WORKSPACE_BYTES  # an algorithm's workspace comes on top
-_MOST_WINDOW_BYTES = 128 << 20  # of those, for copies of a convolution's input and result
 _TILE = 256  # parts are multiples of this where they are long enough
 
 AddSteps = Callable[[Problem, Recipe], None]
@@ -64,18 +63,21 @@ def _by_tokens(add: AddSteps, problem: ExpertProblem, base: int, most: int) -> I
 
 
 def _by_windows(add: AddSteps, problem: ConvProblem, base: int, in_place: bool) -> Iterator[Recipe]:
-    """Images are cut first, and then their axes. The product has a share of its own."""
+    """Images are cut first, and then their axes.
+
+    Of the bound, the input and the result get 4/7, the product 2/7, and the weights the rest.
+    """
     outline = around_product(problem, in_place, base)
     steps, end = outline.steps, outline.scratch_bytes
     copies = (x.out for x in steps if isinstance(x, Unfold) and x.source.slot == problem.b.slot)
-    count = ceil_div(end - base - sum(x.span_bytes for x in copies), _MOST_WINDOW_BYTES)
+    count = ceil_div(end - base - sum(x.span_bytes for x in copies), MOST_BYTES * 4 // 7)
     axis = next((i for i, size in enumerate(problem.out.shape[:-1]) if size > 1), None)
     if count > 1 and axis is not None:
         for cut in _cuts(problem.out.shape[axis], count, 1):
             yield from _by_windows(add, problem.part(axis, *cut), base, in_place)
         return
     [(at, product)] = ((i, x.problem) for i, x in enumerate(steps) if isinstance(x, Multiply))
-    parts = list(_fitting(add, product, end, MOST_BYTES - _MOST_WINDOW_BYTES - SMALL_WEIGHT_BYTES))
+    parts = list(_fitting(add, product, end, MOST_BYTES * 2 // 7))
     parts[0].steps[:0] = steps[:at]
     parts[-1].steps += steps[at + 1 :]
     yield from parts

@@ -8,7 +8,7 @@ from ._model.steps import Multiply, Pack, Recipe, Unfold
 from ._model.strided import VECTOR_BYTES, Strided, round_up
 from ._model.windows import Axis, ConvProblem, Windows, is_channels_last
 
-SMALL_WEIGHT_BYTES = 32 << 20  # a larger weight is unfolded only if no product can read it
+_SMALL_WEIGHT_BYTES = 32 << 20  # a larger weight is unfolded only if no product can read it
 
 
 def around_product(problem: ConvProblem, in_place: bool, base: int = 0) -> Recipe:
@@ -46,7 +46,7 @@ def _unfolded(problem: ConvProblem, recipe: Recipe) -> tuple[Strided, Strided]:
     """(groups, M, K) and (N, K). K follows the order of a's memory, and is padded to 16 bytes."""
     a, b, k = problem.a, problem.b, problem.k
     filters = Windows(b, tuple(Axis(1, x.taps) for x in problem.axes), 1, not is_channels_last(a))
-    if b.size * b.dtype.itemsize <= SMALL_WEIGHT_BYTES:
+    if b.size * b.dtype.itemsize <= _SMALL_WEIGHT_BYTES:
         k = round_up(k, 8 * VECTOR_BYTES // b.dtype.bits)
     elif not filters.as_rows():
         filters = replace(filters, channels_first=not filters.channels_first)

@@ -24,6 +24,7 @@ SCRIPTS = (
     "decode",
     "quantized",
     "experts",
+    "conv",
     "models",
     "soak",
     "exactness",

@@ -1,6 +1,7 @@
 """What conv must give: torch's windows, through the dense reference group by group."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -26,11 +27,12 @@ def in_memory(values, order, offset=0, padding=0, step=1):
 
 
 def torch_conv(x, weight, **options):
+    """In float64."""
     torch = pytest.importorskip("torch")
-    function = getattr(torch.nn.functional, f"conv{weight.ndim - 2}d")
-    return function(
-        torch.from_numpy(widen(x).copy()), torch.from_numpy(widen(weight).copy()), **options
-    ).numpy()
+    operands = (torch.from_numpy(widen(array).copy()) for array in (x, weight))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using padding='same'")
+        return getattr(torch, f"conv{weight.ndim - 2}d")(*operands, **options).numpy()
 
 
 def _windows(x, taps, geometry):

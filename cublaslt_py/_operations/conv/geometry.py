@@ -50,7 +50,7 @@ def _total_padding(padding: Any, spans: Shape, strides: Shape) -> Shape:
 
 
 def _for_each_axis(name: str, given: Any, count: int, least: int) -> Shape:
-    values = given if isinstance(given, tuple) else (given,)
+    values = given if isinstance(given, tuple | list) else (given,)
     if len(values) not in (1, count) or not all(is_whole(x, least) for x in values):
         raise ArgumentError(
             f"{name} is {given!r}; pass a whole number of at least {least}, or a tuple with one "

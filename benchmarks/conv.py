@@ -1,0 +1,158 @@
+"""GPU time of convolutions with a bias and an activation, beside cuDNN."""
+
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+import cublaslt_py as lt
+from harness.operands import cold_count, normal
+from harness.report import at_least, attempt, row, summary_row, summary_table, table
+from harness.runner import run, wanted
+from harness.timing import Call, check, gpu_times, host_times, looped
+
+MOST_COPIES = 64  # of the weights, so the smallest stay in the L2 cache, for both sides
+ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+    None: lambda x: x,
+    "relu": torch.relu_,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
+}
+
+
+class Layer(NamedTuple):
+    x: tuple[int, ...]
+    n: int
+    taps: int
+    stride: int = 1
+    groups: int = 1
+    last: bool = True  # whether the channels are last in memory, for x and the weight
+    epilogue: str | None = "relu"
+    residual: bool = False
+    dtype: torch.dtype = torch.bfloat16
+    target: float | None = None
+
+    @property
+    def padding(self) -> int:
+        return 0 if self.taps == self.stride else self.taps // 2
+
+    def __str__(self) -> str:
+        sizes = "x".join(map(str, self.x))
+        words = [f"{sizes} to {self.n}", f"{self.taps}/{self.stride}"]
+        return ", ".join(words + [f"{self.groups} groups"] * (self.groups > 1))
+
+    def array(self, *shape: int) -> torch.Tensor:
+        values = normal(*shape, dtype=self.dtype)
+        return values.movedim(1, -1).contiguous().movedim(-1, 1) if self.last else values
+
+    def contenders(self) -> dict[str, list[Call]]:
+        """Ours, torch's call and then its activation, and cuDNN's fused call if it has one."""
+        x, axes, bias = self.array(*self.x), len(self.x) - 2, normal(self.n, dtype=self.dtype)
+        weight = self.array(self.n, self.x[1] // self.groups, *[self.taps] * axes)
+        weight /= weight[0].numel() ** 0.5
+        geometry = [self.stride] * axes, [self.padding] * axes, [1] * axes, self.groups
+        convolve = getattr(functional, f"conv{axes}d")
+        addend = torch.randn_like(convolve(x, weight, bias, *geometry)) if self.residual else None
+        options: dict[str, Any] = {"epilogue": self.epilogue, "addend": addend}
+        options |= {"stride": self.stride, "padding": self.padding, "groups": self.groups}
+        options["precision"] = "tf32" if self.dtype is torch.float32 else "default"  # as torch's
+
+        def plain(weight: torch.Tensor) -> torch.Tensor:
+            result = convolve(x, weight, bias, *geometry)
+            return ACTIVATIONS[self.epilogue](result if addend is None else result.add_(addend))
+
+        def fused(weight: torch.Tensor) -> torch.Tensor:
+            if addend is None:
+                return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+            return torch.cudnn_convolution_add_relu(x, weight, addend, 1, bias, *geometry)
+
+        calls = {"ours": partial(lt.conv, x, bias=bias, **options), "plain": plain}
+        if self.epilogue == "relu" and axes > 1:
+            calls["fused"] = fused
+        count = min(cold_count(weight.nbytes), MOST_COPIES)
+        return {
+            name: [partial(call, weight.clone()) for _ in range(count)]
+            for name, call in calls.items()
+        }
+
+
+LAYERS = {
+    "ViT": Layer((32, 3, 224, 224), 768, 16, 16, target=5),
+    "CLIP": Layer((8, 3, 336, 336), 1024, 14, 14, target=5),
+    "ResNet's stem": Layer((32, 3, 224, 224), 64, 7, 2),
+    "ResNet, 1x1": Layer((32, 256, 14, 14), 1024, 1),
+    "ResNet, early": Layer((32, 64, 56, 56), 64, 3),
+    "ResNet, middle": Layer((32, 256, 14, 14), 256, 3),
+    "ResNet, middle, one image": Layer((1, 256, 14, 14), 256, 3),
+    "ResNet, late, one image": Layer((1, 512, 7, 7), 512, 3),
+    "U-Net": Layer((2, 640, 64, 64), 640, 3),
+    "VAE": Layer((1, 128, 512, 512), 128, 3),
+    "Whisper": Layer((4, 1280, 3000), 1280, 3, 2, last=False, epilogue="gelu", target=2),
+}
+# As a model's own layers run: in torch's default order, with the activation left to the model.
+CONTIGUOUS = {
+    name: x._replace(last=False, epilogue=None, target=None) for name, x in LAYERS.items()
+}
+BEYOND = {
+    "Whisper, exact GELU": LAYERS["Whisper"]._replace(epilogue="gelu_erf", target=None),
+    "Whisper's first layer": Layer((4, 128, 3000), 1280, 3, last=False, epilogue="gelu_erf"),
+    "wav2vec 2.0": Layer((4, 512, 16000), 512, 3, 2, last=False, epilogue="gelu_erf"),
+    "ViT, one image": Layer((1, 3, 224, 224), 768, 16, 16),
+    "ViT, float32": Layer((32, 3, 224, 224), 768, 16, 16, dtype=torch.float32),
+    "ResNet, middle, float32": Layer((32, 256, 14, 14), 256, 3, dtype=torch.float32),
+    "ResNet, early, 256 images": Layer((256, 64, 56, 56), 64, 3),
+    "ResNet, middle, 256 images": Layer((256, 256, 14, 14), 256, 3),
+    "ResNet, stride 2": Layer((32, 128, 56, 56), 128, 3, 2),
+    "ResNet, residual": Layer((32, 128, 28, 28), 128, 3, residual=True),
+    "few channels": Layer((32, 16, 112, 112), 32, 3),
+    "32 channels": Layer((32, 32, 112, 112), 32, 3),
+    "VAE's last layer": Layer((1, 128, 512, 512), 3, 3),
+    "video": Layer((1, 128, 16, 64, 64), 128, 3),
+    "ResNeXt": Layer((32, 256, 28, 28), 256, 3, groups=32),
+    "depthwise": Layer((32, 144, 56, 56), 144, 3, groups=144),
+}
+PARTS = {
+    "Channels last with ReLU; Whisper contiguous with GELU": LAYERS,
+    "Contiguous, with no activation": CONTIGUOUS,
+    "Beyond the targets": BEYOND,
+}
+
+
+def compare(title: str, layers: Mapping[str, Layer]) -> list[float]:
+    columns = "cuDNN, fused", "`F.conv`", "ours", "speed", "target", "steps"
+    table(title, "layer", "x to channels, filter/stride", *columns)
+    ratios = []
+    for name, layer in layers.items():
+        with attempt(name):
+            calls = layer.contenders()
+            first: Any = calls["ours"][0]
+            for contender in calls.values():
+                check(contender[0](), calls["plain"][0]())
+            times = dict(zip(calls, gpu_times(*calls.values()), strict=True))
+            ours = times.pop("ours")
+            ratios.append(min(times.values()) / ours)
+            steps = lt.plan_for(lt.conv, *first.args, **first.keywords).steps
+            kinds = " + ".join(dict.fromkeys(step.kind for step in steps))
+            peers = times.get("fused", ""), times["plain"]
+            row(name, layer, *peers, ours, *at_least(ratios[-1], layer.target), kinds)
+    return ratios
+
+
+def main(options: Namespace) -> None:
+    torch.backends.cudnn.benchmark = True
+    ratios = {title: compare(title, x) for title, x in PARTS.items() if wanted(options, title)}
+    summary_table()
+    for title, found in ratios.items():
+        summary_row(title, found, *((1.6, 0.85) if PARTS[title] is LAYERS else ()))
+    if wanted(options, "Host time"):
+        calls = Layer((1, 64, 8, 8), 64, 3).contenders()
+        times = host_times({name: looped(x[0]) for name, x in calls.items()})
+        table("Host time of a small call", "cuDNN, fused", "`F.conv`", "ours")
+        row(times["fused"], times["plain"], times["ours"])
+
+
+if __name__ == "__main__":
+    run("conv")
