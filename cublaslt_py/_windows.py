@@ -6,7 +6,7 @@ from dataclasses import replace
 from ._model.dtypes import INT4, INT8, UINT4, UINT8, DType
 from ._model.steps import Multiply, Pack, Recipe, Unfold
 from ._model.strided import VECTOR_BYTES, Strided, round_up
-from ._model.windows import Axis, ConvProblem, Windows, is_channels_last
+from ._model.windows import Axis, ConvProblem, Windows, by_pixels, has_columns, is_channels_last
 
 _SMALL_WEIGHT_BYTES = 32 << 20  # a larger weight is unfolded only if no product can read it
 
@@ -15,15 +15,16 @@ def around_product(problem: ConvProblem, in_place: bool, base: int = 0) -> Recip
     """Its Multiply is a plain product of the unfolded windows.
 
     If they are read `in_place`, it is a convolution whose operands have dense, aligned channels,
-    and whose taps and rows of out are evenly spaced.
+    and whose taps are evenly spaced. So are the rows of its out, unless that `has_columns`.
     """
     recipe = Recipe([], base)
     # b's copy comes first, so that it stays in one place while windows are taken in parts.
     a, b = (_as_pixels if in_place else _unfolded)(problem, recipe)
     out, addend = problem.out, problem.addend
-    if addend and not _has_rows(addend):
+    by_image = in_place and has_columns(out)
+    if addend and not (by_pixels(addend) if by_image else _has_rows(addend)):
         addend = _copied("the product takes addend in rows", addend, recipe)
-    rows = out if _has_rows(out) else recipe.temporary(out.dtype, out.shape)
+    rows = out if by_image or _has_rows(out) else recipe.temporary(out.dtype, out.shape)
     inner = replace(problem, out=rows, addend=addend)
     product = replace(inner, a=a, b=b) if in_place else inner.as_product(a, b)
     recipe.steps.append(Multiply("the product", product))
@@ -34,7 +35,7 @@ def around_product(problem: ConvProblem, in_place: bool, base: int = 0) -> Recip
 
 def _as_pixels(problem: ConvProblem, recipe: Recipe) -> tuple[Strided, Strided]:
     a, b, reason = problem.a, problem.b, "the copy engine needs {}'s channels dense and aligned"
-    taps = b.joined(1, len(b.shape) - 1)
+    taps = by_pixels(b)
     if not (taps and _has_dense_channels(taps)):
         pixels = Windows(b, tuple(map(Axis, b.shape[1:-1])))
         copy = _unfold(reason.format("b"), pixels, _storable(b, a), b.columns, recipe)
@@ -59,8 +60,8 @@ def _rows(reason: str, windows: Windows, k: int, a: Strided, recipe: Recipe) -> 
     view, image = windows.as_rows() if k == windows.k else None, windows.image
     if view is None:
         return _unfold(reason, windows, _storable(image, a), k, recipe)
-    rows = view.joined(1, len(view.shape) - 1)
-    rows = rows or _copied(reason, view, recipe).joined(1, len(view.shape) - 1)
+    rows = by_pixels(view)
+    rows = rows or by_pixels(_copied(reason, view, recipe))
     assert rows
     return rows
 
@@ -100,4 +101,4 @@ def _pack(reason: str, source: Strided, out: Strided) -> Pack:
         fewer, fewer_out = source.merged(axis), out.merged(axis)
         if fewer and fewer_out:
             source, out = fewer, fewer_out
-    return Pack(reason, source, out)
+    return Pack(reason, source, out, has_fixed_sides=True)

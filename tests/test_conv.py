@@ -1,5 +1,7 @@
 """The values of conv, on every backend."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.conv import check, in_memory, layer
@@ -14,6 +16,25 @@ everywhere = pytest.mark.parametrize(
     "backend", ["host", "simulated", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
 ORDERS = ("first", "last")
+
+
+@pytest.fixture
+def pin(backend, monkeypatch):
+    """Makes a setting the default, on so few multiprocessors that a block takes many tiles."""
+
+    def pin(settings):
+        def on_few(table, step, problem, card):
+            start(table, step, problem, replace(card, multiprocessors=6))
+
+        monkeypatch.setattr(TileTable, "__init__", on_few)
+        monkeypatch.setattr(TileTable, "suggestions", lambda table: iter([settings.algo]))
+        _native.forget_plans()
+
+    if not backend.is_hopper:
+        pytest.skip("the tile kernel needs Hopper")
+    start = TileTable.__init__
+    yield pin
+    _native.forget_plans()
 
 
 def reads_in_place(backend):
@@ -188,7 +209,7 @@ def test_empty_arrays(backend, inputs):
     ("settings", "weight_type", "pixels", "epilogue"),
     [
         (Settings(48, 1, 1, 64, split=4), "bf16", (9, 7), None),
-        (Settings(64, 2, 1, 64, share=2, persistent=True), "bf16", (150, 70), "swiglu"),
+        (Settings(64, 2, 1, 64, share=2, persistent=True), "bf16", (25, 17), "swiglu"),
         (Settings(32, 2, 1, 64, share=2, persistent=True), "bf16", (77,), None),
         (Settings(32, 2, 1, 64, share=2, persistent=True), "bf16", (3, 4, 5), None),
         (Settings(32, 2, 1, 256, split=3), "int4", (9, 7), "geglu"),
@@ -196,17 +217,35 @@ def test_empty_arrays(backend, inputs):
     ids=str,
 )
 def test_every_kind_of_block_reads_windows(
-    backend, inputs, monkeypatch, settings, weight_type, pixels, epilogue
+    backend, inputs, pin, settings, weight_type, pixels, epilogue
 ):
-    if not backend.is_hopper:
-        pytest.skip("the tile kernel needs Hopper")
-    monkeypatch.setattr(TileTable, "suggestions", lambda table: iter([settings.algo]))
-    _native.forget_plans()
-    channels = 32 if len(pixels) > 1 and pixels[0] > 100 else 288
-    call = layer(inputs, (3, channels, *pixels), 272, (3,) * len(pixels), weights=weight_type)
+    pin(settings)
+    call = layer(inputs, (3, 288, *pixels), 272, (3,) * len(pixels), weights=weight_type)
     check(backend, **call, padding=1, stride=2, alpha=0.02, epilogue=epilogue, others=False)
     assert reads_in_place(backend)
-    _native.forget_plans()
+
+
+@pytest.mark.parametrize(
+    ("settings", "pixels", "out_type", "epilogue"),
+    [
+        (Settings(256, 1, 1, 64, persistent=True), (7, 7), "bf16", "relu"),
+        (Settings(160, 2, 1, 64, persistent=True), (14, 14), "bf16", "gelu_erf"),
+        (Settings(48, 2, 2, 64, share=2, persistent=True), (1, 2), "fp32", "swiglu"),
+        (Settings(8, 1, 1, 64, persistent=True), (8, 5), "e4m3", None),
+        (Settings(32, 2, 1, 64, split=3), (5, 3), "fp16", "geglu"),
+    ],
+    ids=str,
+)
+def test_a_result_with_its_channels_first_is_written_in_place(
+    backend, inputs, pin, settings, pixels, out_type, epilogue
+):
+    pin(settings)
+    call = layer(inputs, (37, 32, *pixels), 150, (3, 3)) | {"out_order": "first"}
+    call |= {"bias": inputs.values(150), "out_dtype": out_type, "epilogue": epilogue}
+    if epilogue != "relu":
+        call["addend"] = inputs.values((37, 150, *pixels))
+    check(backend, **call, padding=1, alpha=0.1, others=False)
+    assert backend.kinds == ["tile"]
 
 
 @pytest.mark.parametrize(

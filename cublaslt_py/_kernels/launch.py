@@ -33,6 +33,12 @@ def runs_of(array: Strided, width: int, aligned_starts: bool = True) -> str:
     return "whole_and_aligned" if wide else "consecutive"
 
 
+def longest_run(array: Strided) -> int:
+    """The most columns, up to 8, that one access can take anywhere along the rows."""
+    aligned = min(array.row_alignment, VECTOR_BYTES) // array.dtype.itemsize
+    return math.gcd(8, array.columns, aligned or 1) if array.strides[-1] == 1 else 1
+
+
 @functools.cache
 def _matrix_names(member: str, rank: int) -> tuple[str, str, dict[str, int]]:
     """The member `formula.scale_a` gives the names ScaleA and ScaleARuns, and its words, all 0."""

@@ -11,13 +11,14 @@ from .._model.rows import BAND_ROWS
 from .._model.steps import Combine, Finish, Pack, Quantize, Sort, Step, Unfold
 from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div
 from .._model.windows import Windows
-from .launch import Launch, runs_of
+from .launch import Launch, longest_run, runs_of
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256
 _HELD_RUNS = 4  # that a thread of quantize keeps in registers
 _SMALL_ARRAY = 1 << 21  # elements; up to here, more threads with less work each finish sooner
-_LEAST_STORE, _ROWS_EACH = 4, 16  # of a thread that unfolds: bytes, and rows of a large array
+_WIDEST = 8
+_UNFOLD = None
 _MAX_GRID = 65535  # in y and z; kernels loop over the rest
 _MOST_SORTERS, _SORTER_BYTES = 128, 1 << 18  # blocks, and what each should copy or clear
 
@@ -77,13 +78,21 @@ def _pack(step: Pack) -> Launch:
     width, height = VECTOR_BYTES // out.dtype.itemsize, 2
     if transposed:
         width, height = min(width, 8), min(VECTOR_BYTES // source.dtype.itemsize, 8)
+    # Runs along M are left unknown, or another M could need another kernel.
+    along_m = flipped or step.columns_are_m
+    out_runs = None if along_m else partial(runs_of, width=width)
+    source_runs = None if transposed else out_runs
+    if transposed and step.has_fixed_sides:
+        width, height = longest_run(out), max(longest_run(source.transposed()), min(height, 4))
+        out_runs, source_runs = (
+            partial(runs_of, width=width),
+            lambda x: runs_of(x.transposed(), height),
+        )
     launch = _start("pack", out)
     launch.words |= {"source_rows": source.rows, "source_columns": source.columns}
-    # Runs along M are left unknown, or another M could need another kernel.
-    runs = None if flipped or step.columns_are_m else partial(runs_of, width=width)
-    launch.add_matrix("source", source, None if transposed else runs)
+    launch.add_matrix("source", source, source_runs)
     launch.add_scale("scale", "", scale)
-    launch.add_matrix("out", out, runs)
+    launch.add_matrix("out", out, out_runs)
     launch.add_number("host_scale", step.host_scale)
     launch.add_zero(zero)
     launch.compute_for(source.dtype, out.dtype)
@@ -91,6 +100,8 @@ def _pack(step: Pack) -> Launch:
     launch.parameters |= {"TRANSPOSED": transposed, "DIVIDES": step.divides}
     # A warp that transposes is 8 tiles by 4, so that its reads and its writes both fill sectors.
     widest = 8 if transposed else _THREADS
+    if transposed and step.has_fixed_sides:
+        widest = {1: 32, 8: _WIDEST}.get(width, 16)  # narrower tiles fill them in greater numbers
     _cover(launch, out.batch, ceil_div(out.rows, height), ceil_div(out.columns, width), widest)
     return launch
 
@@ -98,13 +109,17 @@ def _pack(step: Pack) -> Launch:
 def _unfold(step: Unfold) -> Launch:
     windows, image, out = step.windows, step.source, step.out
     (groups, rows, columns), itemsize = out.shape, out.dtype.itemsize
-    run, least = _aligned_run(windows), max(_LEAST_STORE // itemsize, 1)
-    together = run > 1 and run >= least
-    width = run if together else least
+    # A thread's divisions count for less the more it moves, but a small array needs many threads.
+    run, is_large = _aligned_run(windows), out.size > 8 * _SMALL_ARRAY
+    together = run > 1 and run * itemsize >= 4
+    width = run if together else max((8 if is_large else 4) // itemsize, 1)
+    each, at_once = 32 if is_large else 8, 4 if together or is_large else 8
+    if _UNFOLD:
+        width, each, at_once = run if together else _UNFOLD[0], *_UNFOLD[1:]
     column_blocks = ceil_div(columns // width, _THREADS)
     across = ceil_div(columns // width, column_blocks)
     down = _THREADS // across
-    block_rows = down * min(across, _ROWS_EACH if out.size > width * _SMALL_ARRAY else 4)
+    block_rows = down * min(across, each)
     row_blocks = ceil_div(rows, block_rows)
     grid = (column_blocks * row_blocks * groups, 1, 1)
     launch = Launch(_FOLDER / "unfold.cu", grid=grid, block=(across, down, 1))
@@ -124,7 +139,7 @@ def _unfold(step: Unfold) -> Launch:
     launch.parameters |= {"Out": out.dtype.kernel_name, "AXES": len(steps)}
     launch.parameters["PADDED"] = sum(padded << i for i, padded in enumerate(windows.padded))
     launch.parameters |= {"CHANNELS_FIRST": windows.channels_first}
-    launch.parameters |= {"WIDTH": width, "TOGETHER": together}
+    launch.parameters |= {"WIDTH": width, "TOGETHER": together, "AT_ONCE": at_once}
     return launch
 
 

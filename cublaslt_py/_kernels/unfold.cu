@@ -1,11 +1,12 @@
 // Copies the windows of an image to rows, with zeros for its padding and past the end of K.
 // Given: Source and Out; the image's AXES, with a bit for each that is PADDED; CHANNELS_FIRST, the
-// order of K; the WIDTH of a thread's store; and whether those lie TOGETHER, for one load.
+// order of K; the WIDTH of a thread's store; whether those lie TOGETHER, for one load; and the
+// rows that it waits for AT_ONCE.
 #include "memory.cuh"
 
 static_assert(!TOGETHER || same<Source, Out>, "a wide load is not converted");
 
-constexpr int THREADS = 256, AT_ONCE = 4;  // rows that a thread waits for together
+constexpr int THREADS = 256;
 constexpr int LOADS = TOGETHER ? 1 : WIDTH;
 
 struct Axis {

@@ -42,6 +42,7 @@ class Pack(Step):
     host_scale: Factors = ()
     columns_are_m: bool = False
     zero: Zero | None = None
+    has_fixed_sides: bool = False  # if it transposes: at any number of rows
 
 
 @dataclass(frozen=True, repr=False)

@@ -50,6 +50,17 @@ def is_channels_last(image: Strided) -> bool:
     return 0 < channel < min(filter(None, steps), default=0)
 
 
+def by_pixels(image: Strided) -> Strided | None:
+    """With one axis between the first and the last."""
+    return image.joined(1, len(image.shape) - 1)
+
+
+def has_columns(image: Strided) -> bool:
+    """Whether each of several channels is dense over the pixels of an image."""
+    flat = by_pixels(image)
+    return flat is not None and flat.strides[1] == 1 and flat.strides[2] != 0
+
+
 @dataclass(frozen=True)
 class Windows:
     """They are (groups, B x windows, K). K is the taps by a group's channels, or the reverse."""

@@ -219,7 +219,9 @@ class Simulator:
             assert extent > 0
             assert axis.stride <= 8
         a, b = self._windows(step.a, step.axes), self._less_zero(step.b, step.zero_b)
-        self._write(step.out, self._apply(step.terms, np.tensordot(a, b, [(1, 2), (0, 2)])))
+        assert not step.by_columns or step.out.strides[1] == 1
+        product = np.tensordot(a, b, [(1, 2), (0, 2)]).reshape(*step.out.shape[:-1], -1)
+        self._write(step.out, self._apply(step.terms, product))
 
     def _tile(self, step):
         if step.axes:

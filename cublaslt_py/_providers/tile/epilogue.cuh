@@ -2,6 +2,7 @@
 // that a thread has a run of one row, and lets the blocks of a split K add them in a fixed order.
 #pragma once
 
+#include "columns.cuh"
 #include "decoder.cuh"
 #include "schedule.cuh"
 
@@ -46,7 +47,7 @@ struct Writer {
     for (int half = 0; half < HALVES; ++half) terms[half] = formula.terms<WIDTH>(run, half);
   }
 
-  __device__ void write(const Staging& staging, int tokens, uint32 rank) {
+  __device__ void write(const Arguments& in, const Staging& staging, int tokens, uint32 rank) {
     if (run.first >= run.last) return;
     const int column = threadIdx.x % ACROSS * WIDTH, line = threadIdx.x % 128 / ACROSS;
 #pragma unroll 1
@@ -59,6 +60,7 @@ struct Writer {
         const int token = start + i * GAP < tokens ? start + i * GAP : start;
         runs[i] = run;
         runs[i].row += token;
+        runs[i] = in_image(in, runs[i]);
         row_scales[i] = read_term<WIDTH>(formula.scale_a, runs[i]);
 #pragma unroll
         for (int half = 0; half < HALVES; ++half) {
@@ -96,5 +98,5 @@ __device__ void write_tile(const Arguments& in, const Schedule& schedule, const 
   stage_sums(staging, sums);
   if (SPLIT > 1) publish_shared();
   SPLIT > 1 ? sync_cluster() : sync_threads(GROUP_BARRIER + group, 128);
-  writer.write(staging, job.tokens(in), schedule.rank % SPLIT);
+  writer.write(in, staging, job.tokens(in), schedule.rank % SPLIT);
 }

@@ -21,6 +21,11 @@ class Tile(ProviderStep):
 
     axes: tuple[Axis, ...] = ()  # of windows: then a is (B, *pixels, C) and b (taps, N, C)
 
+    @property
+    def by_columns(self) -> bool:
+        """Whether out and the addend are (B, windows, N), and out is dense along the windows."""
+        return bool(self.axes and self.out.batch)
+
     def is_in_one_block(self, rows: int) -> bool:
         """Of scales, for so many of an expert's rows in a stage. A gate's halves have one each."""
         halves = self.b.rows // self.out.columns
@@ -45,6 +50,7 @@ class Form(NamedTuple):
     scatters: bool = False  # the rows of out
     gathers: bool = False  # and those of x
     may_swap: bool = False  # the roles of tokens and weights in wgmma
+    by_columns: bool = False
 
     @staticmethod
     def of(step: Tile, problem: Problem) -> "Form":
@@ -73,7 +79,9 @@ class Form(NamedTuple):
         is_plain = not problem.batch_invariant and x in FP8 and span == LONGEST_SPAN
         may_swap = bool(is_plain and step.scale_a and step.is_in_one_block(128))
         out_bytes = step.out.dtype.bits // 8
-        return Form(x, weights, *scaling, repeats, gated, out_bytes, *routing, may_swap)
+        return Form(
+            x, weights, *scaling, repeats, gated, out_bytes, *routing, may_swap, step.by_columns
+        )
 
     @property
     def decodes(self) -> bool:

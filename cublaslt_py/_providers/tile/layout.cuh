@@ -15,6 +15,7 @@ constexpr int X_BOXES = STEP * sizeof(X) / 128, ROW_BYTES = STEP * bits_of<Weigh
 // Sums that are to be scaled need a second set of registers, which a warpgroup's tiles share.
 constexpr int TOGETHER = SCALES_SUMS ? 1 : TILES;
 constexpr bool SCATTERS = present<Order>;  // the rows of out
+constexpr bool BY_COLUMNS = COLUMN_RUN > 0;
 constexpr int SPANS = STEP / SPAN, CLUSTER = SPLIT * SHARE;
 // For sync_threads: one for all consumers, then one for each warpgroup.
 constexpr int CONSUMERS_BARRIER = 1, GROUP_BARRIER = 2;
@@ -48,7 +49,7 @@ struct Arguments {
   Shape shape;  // of out
   int64 n, k;
   int64 x_batches, weight_batches;  // in the maps: 1 where all batches share the matrix
-  int64 tap_steps;
+  int64 tap_steps, image_rows;
   WindowAxis axes[WINDOW_AXES ? WINDOW_AXES : 1];  // from the innermost out
   int64 token_tiles, row_tiles, band, items, prefetch_steps;
   Matrix<BlockScaleA, BlockScaleARuns> block_scale_a;

@@ -3,6 +3,7 @@
 // memory, from where they leave bit by bit while the next tile is multiplied.
 #pragma once
 
+#include "columns.cuh"
 #include "decoder.cuh"
 #include "schedule.cuh"
 
@@ -63,7 +64,7 @@ struct TileTerms {
       }
       return own;
     };
-    return formula.results<1>(at(in, first + token, c), product, terms).at[0];
+    return formula.results<1>(in_image(in, at(in, first + token, c)), product, terms).at[0];
   }
 };
 
@@ -90,6 +91,7 @@ class Outbox {
   uint8* rows;
   uint32* out_rows;
   Out* corner = nullptr;
+  ColumnSender by_columns;
   uint32 group, sent = 0, tokens = 0, columns = 0;
 
  public:
@@ -106,6 +108,7 @@ class Outbox {
     tokens = terms.tokens;
     columns = max(min(int(in.formula.width - start.column), GROUP_COLUMNS), 0);
     sent = 0;
+    if (BY_COLUMNS) by_columns.aim(in, start, tokens);
     sync_threads(GROUP_BARRIER + group, 128);
 #pragma unroll
     for (uint32 token = threadIdx.x % 128, i = 0; SCATTERS && 128 * i < TOKENS; ++i, token += 128) {
@@ -115,8 +118,16 @@ class Outbox {
     sync_threads(GROUP_BARRIER + group, 128);
   }
 
-  // Until so many of the tile's tokens are written.
+  // Until so many of the tile's tokens are written, or as large a share of its columns.
   __device__ void send(uint32 until) {
+    if constexpr (BY_COLUMNS) {
+#pragma unroll 1
+      for (; sent < min(until * GROUP_COLUMNS / TOKENS, columns); sent += by_columns.LINES) {
+        by_columns.send(rows, sent, columns, out.column_stride);
+        __syncwarp();
+      }
+      return;
+    }
 #pragma unroll 1
     for (; sent < min(until, tokens); sent += LINES) {
       const uint32 token = sent + threadIdx.x % 128 / LANES;
@@ -172,7 +183,9 @@ class Outbox {
   // A warp's results for eight tokens, of which each lane has two.
   __device__ void keep(const Packed<Out, 2>& pair, uint32 token, uint32 column) const {
     const uint32 lane = threadIdx.x % 32, later = token * PITCH;
-    if constexpr (ALIGNED && sizeof(Out) == 2) {
+    if constexpr (BY_COLUMNS) {
+      pair.store(by_columns.place(rows, token + lane % 4 * 2, column));
+    } else if constexpr (ALIGNED && sizeof(Out) == 2) {
       store_transposed(place(lane % 8, column - lane / 4) + later, pair.words[0]);
     } else {
       *reinterpret_cast<Out*>(place(lane % 4 * 2, column) + later) = pair[0];

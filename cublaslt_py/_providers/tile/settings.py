@@ -158,4 +158,5 @@ def _ever_wins(settings: Settings, form: Form) -> bool:
     needs_room = settings.tokens >= 128 and (settings.groups, settings.tiles) == (2, 1)
     needless_short_step = form.decodes and settings.step == 64 and not needs_room
     cramped = settings.blocks > 1 and (settings.persistent or settings.tokens > 128)
-    return not (needless_short_step or cramped)
+    scatters_much = form.by_columns and not settings.persistent and settings.split == 1
+    return not (needless_short_step or cramped or scatters_much)

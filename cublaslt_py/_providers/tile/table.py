@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..._errors import ArgumentError
-from ..._kernels.launch import Launch, runs_of
+from ..._kernels.launch import Launch, longest_run, runs_of
 from ..._model.algo import Algo
 from ..._model.card import Card
 from ..._model.dtypes import INT8
@@ -54,7 +54,12 @@ class TileTable:
         if isinstance(problem, ExpertProblem):
             product = problem.typical_pairs, problem.n, problem.k, problem.experts
         elif step.axes:
-            product = step.out.rows, step.b.rows, self._padded_k(1024 // x.dtype.bits), 1
+            product = (
+                step.out.size // step.out.columns,
+                step.b.rows,
+                self._padded_k(1024 // x.dtype.bits),
+                1,
+            )
         self.sizes = Sizes(*product, card.multiprocessors, width)
 
     def _padded_k(self, multiple: int) -> int:
@@ -95,6 +100,7 @@ class TileTable:
         launch.block = (128 * (settings.groups + 1), 1, 1)
         launch.cluster = settings.split * settings.share
         self._add_operands(launch, settings)
+        self._add_windows(launch, settings)
         self._add_schedule(launch, settings)
         self._add_formula(launch, settings)
         product = "int32" if form.x is INT8 else "float32"
@@ -135,10 +141,15 @@ class TileTable:
         }
         for name, operand in (("x_batches", x), ("weight_batches", weights)):
             launch.words[name] = operand.shape[0] if operand.strides[0] else 1
-        launch.words["tap_steps"] = ceil_div(x.columns, settings.step)
+
+    def _add_windows(self, launch: Launch, settings: Settings) -> None:
+        step, axes = self.step, self.step.axes
+        launch.words["tap_steps"] = ceil_div(step.a.columns, settings.step) if axes else 0
+        launch.words["image_rows"] = step.out.rows if axes else 0
         for i, axis in enumerate(axes[::-1] or [Axis(0)]):
             launch.words |= {f"axes[{i}].{name}": size for name, size in axis._asdict().items()}
-        launch.parameters["WINDOW_AXES"] = len(axes)
+        run = longest_run(step.out.transposed()) if step.by_columns else 0
+        launch.parameters |= {"WINDOW_AXES": len(axes), "COLUMN_RUN": run}
 
     def _add_schedule(self, launch: Launch, settings: Settings) -> None:
         weights = self.step.b

@@ -19,6 +19,7 @@
 //   UNIT                 an expert's tile is multiplied for the multiple of this that it needs
 //   GATHERS              whether x's rows are taken in the routes' order, and not as they lie
 //   WINDOW_AXES          those of the image whose windows are the rows, or 0
+//   COLUMN_RUN           the tokens in one store, if out is dense down its columns; or 0
 //   ONE_BLOCK            whether one block of scales covers a warpgroup's rows, or each half's
 //   SWAPPED              whether the tokens are the operand of 64 rows instead
 //   FOLDED               whether the weights' map has a gate's halves as an axis

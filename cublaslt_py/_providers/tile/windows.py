@@ -5,7 +5,8 @@ from dataclasses import replace
 from ..._model.card import Card
 from ..._model.problem import Problem
 from ..._model.steps import Recipe
-from ..._model.windows import Axis, ConvProblem
+from ..._model.strided import Strided
+from ..._model.windows import Axis, ConvProblem, by_pixels, has_columns
 from .form import Tile
 
 # What a tensor map has bits for.
@@ -36,11 +37,15 @@ def fits_copy_engine(problem: ConvProblem) -> bool:
 
 def add_windowed(problem: Problem, _: Card, recipe: Recipe) -> None:
     assert isinstance(problem, ConvProblem)
-    taps, out = problem.b.joined(1, len(problem.b.shape) - 1), problem.out.flattened(2)
+
+    def as_matrices(array: Strided) -> Strided | None:
+        return by_pixels(array) if has_columns(problem.out) else array.flattened(2)
+
+    taps, out = by_pixels(problem.b), as_matrices(problem.out)
     assert taps and out
     (n, count, channels), (row_step, tap_step, _step) = taps.shape, taps.strides
     b = taps.reshaped((count, n, channels), (tap_step, row_step, 1))
-    terms = replace(problem.terms, addend=problem.addend and problem.addend.flattened(2))
+    terms = replace(problem.terms, addend=problem.addend and as_matrices(problem.addend))
     reason = "the whole formula, on windows that are read in place"
     recipe.steps.append(
         Tile(reason, problem.a, b, out, terms, zero_b=problem.zero_b, axes=problem.axes)
