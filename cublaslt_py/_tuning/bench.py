@@ -24,6 +24,7 @@ CANDIDATE_ERRORS = (ArgumentError, CublasError, NotSupportedError)
 COLD_L2_SIZES = 8
 MAX_CALLS = 64  # in one graph
 GLANCE_SECONDS, RACE_SECONDS = 150e-6, 1e-3  # the least that a graph should take
+MOST_DURATIONS = 8  # times that, for a graph that may leave out copies of the weights
 LAUNCH_SECONDS = 40e-6  # the most that the host adds to a call outside a graph
 
 
@@ -37,6 +38,12 @@ class Rotation(NamedTuple):
     @property
     def calls(self) -> int:
         return self.routings * self.copies
+
+    def calls_in_a_graph(self, wanted: float) -> int:
+        """A sweep leaves every copy cold, so slow calls on small weights need not meet them all."""
+        if self.sweeps:
+            return min(self.calls, math.ceil(MOST_DURATIONS * wanted))
+        return self.calls * min(math.ceil(wanted / self.calls), MAX_CALLS // self.calls)
 
 
 def rotation(inputs: RandomInputs, cold_bytes: int) -> Rotation:
@@ -158,9 +165,7 @@ class Bench:
     def _stopwatch(
         self, program: Program, duration: float, graphs: contextlib.ExitStack
     ) -> Callable[[], float]:
-        cycle = self._rotation.calls
-        passes = math.ceil(duration / (self._rough_seconds * cycle))
-        calls = cycle * (1 if self._sweep else min(passes, MAX_CALLS // cycle))
+        calls = self._rotation.calls_in_a_graph(duration / self._rough_seconds)
         replay = self._stream.record(lambda: self._run(program, calls), graphs)
 
         def seconds_per_call() -> float:

@@ -4,6 +4,7 @@ from .._model.algo import Algo, sides
 from .._model.experts import ExpertProblem
 from .._model.problem import Problem
 from .._model.strided import ceil_div, round_up
+from .._model.windows import ConvProblem
 from .results import Finding
 from .routing import expected_tiles
 
@@ -20,8 +21,10 @@ def serves(finding: Finding, problem: Problem, default: Algo) -> bool:
     def runs_the_same_grid(algo: Algo) -> bool:
         """A kernel that does takes as long as it did when it was timed."""
         tile = sides(algo.tile) or (1, 1)
-        # For a column-major result, M may lie along either side of the tile.
-        heights = tile if problem.out.strides[-1] > 1 else tile[1:]
+        # For a column-major result, M may lie along either side of the tile. A convolution's
+        # product is in rows, whatever the order of its result.
+        in_columns = problem.out.strides[-1] > 1 and not isinstance(problem, ConvProblem)
+        heights = tile if in_columns else tile[1:]
         return all(ceil_div(problem.m, size) == ceil_div(finding.m, size) for size in heights)
 
     if problem.batch_invariant and finding.algo.provider != default.provider:

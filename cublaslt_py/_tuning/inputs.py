@@ -4,27 +4,29 @@ Each array repeats a short random block, so the host knows every element without
 Only the indices of experts are held whole.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from .._model.dtypes import FP8, HALVES, INT32
+from .._model.dtypes import HALVES
 from .._model.experts import ExpertProblem
 from .._model.problem import GATES, Problem
 from .._model.scales import Scale, Zero
 from .._model.strided import Strided, ceil_div
+from .._model.windows import ConvProblem
 from .._operations.matmul.reference import after_product
+from . import windows
 from .routing import Routing
+from .tolerance import is_close, was_rounded_early
 
 Indices = NDArray[np.int64]
 
 PERIOD = 16 * 16381  # a prime number of aligned pieces, so that rows do not repeat each other
 SAMPLED_LINES = 32
 SAMPLED_OPERAND_VALUES = 1 << 21
-_LEAST_REMAINDER = 1e-5  # that a float32 sum near 1 resolves
 
 
 def offsets(array: Strided, batches: Indices, rows: Indices, columns: Indices) -> Indices:
@@ -38,7 +40,10 @@ def offsets(array: Strided, batches: Indices, rows: Indices, columns: Indices) -
 
 
 class RandomInputs:
-    """`sample` has the batches, rows and columns of out. For experts, the batches are tokens."""
+    """`sample` has the batches, rows and columns of out.
+
+    For experts, the batches are tokens, and for a convolution, lines of windows.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -54,6 +59,8 @@ class RandomInputs:
     def bytes_used(self, array: Strided) -> float:
         """What one call reads or writes of an array."""
         share = self.routing.share(array) if self.routing else 1
+        if isinstance(self.problem, ConvProblem) and array is self.problem.a:
+            share = windows.share_read(self.problem)
         return share * array.size * array.dtype.bits / 8
 
     def block_bytes(self, array: Strided) -> NDArray[np.uint8]:
@@ -72,23 +79,9 @@ class RandomInputs:
 
     def matches(self, sampled: NDArray[Any]) -> bool:
         """Whether the elements of a result at `sample` are the formula's, within rounding."""
-        exact, out = self.expected, self.problem.out.dtype
-        if out is INT32:
-            return bool((sampled == exact.astype(np.int64).astype(np.int32)).all())
-        size = abs(exact)
-        bound = _summing_error(self.problem) * (size + np.sqrt(np.mean(size**2)))
-        got = sampled.astype(exact.dtype)
-        # A sum that is rounded before the term that cancels it leaves exactly nothing.
-        left = got[0, 0, self._cancelled][abs(exact[0, 0, self._cancelled]) > _LEAST_REMAINDER]
-        if len(left) >= 4 and np.mean(left == 0) > 0.5:
-            return False
-        if out.is_float:
-            limits = ml_dtypes.finfo(out.numpy)
-            bound += float(limits.eps) * (size + float(limits.smallest_normal))
-            got, exact = (np.clip(x, float(limits.min), float(limits.max)) for x in (got, exact))
-        elif not out.is_complex:
-            bound, exact = bound + 1, np.clip(exact, -128, 127)
-        return bool((abs(got - exact) <= bound).all())
+        exact, at = self.expected, (0, 0, self._cancelled)
+        rounded_early = was_rounded_early(sampled[at], exact[at])
+        return not rounded_early and is_close(self.problem, sampled, exact)
 
     def _expected(self) -> NDArray[Any]:
         """The formula at `sample`, in double precision, with every host number 1."""
@@ -108,6 +101,13 @@ class RandomInputs:
             return int(np.clip(SAMPLED_OPERAND_VALUES // values_in_each, 2, SAMPLED_LINES))
 
         problem, out = self.problem, self.problem.out
+        if isinstance(problem, ConvProblem):
+            # Each sampled column may be in another group, which reads other channels.
+            count = lines(problem.k * min(problem.groups, SAMPLED_LINES))
+            batches, rows = windows.edges(problem)
+            batches = np.union1d(batches, self._spread(math.prod(out.batch), ceil_div(count, 4)))
+            rows = np.union1d(rows, self._spread(out.rows, ceil_div(2 * count, len(batches))))
+            return batches, rows, self._spread(out.columns, lines(problem.k))
         if not self.routing:
             count = lines(problem.k)
             batches = np.unique([0, problem.batches - 1])
@@ -144,20 +144,44 @@ class RandomInputs:
         batches, _, columns = self.sample
         if problem.epilogue in GATES:
             columns = np.concatenate([columns, columns + problem.out.columns])
-        a = self._scaled(problem.a, problem.scale_a, batches, rows)
-        b = self._scaled(problem.b, problem.scale_b, weights, columns, problem.zero_b)
+        if isinstance(problem, ConvProblem):
+            x = self._convolved(problem, batches, rows, columns)
+        else:
+            k = np.arange(problem.k)
+            a = self._scaled(self._at(problem.a, batches, rows, k), problem.scale_a, batches, rows)
+            b = self._at(problem.b, weights, columns, k)
+            x = _product(a, self._scaled(b, problem.scale_b, weights, columns, problem.zero_b))
 
         def term(array: Strided) -> NDArray[Any]:
             return self._at(array, weights, rows, columns if array.columns > 1 else columns[:1])
 
-        # Unlike matmul, einsum starts no BLAS threads, which would spin while the timing runs.
-        x = np.einsum("bmk,bnk->bmn", a, b)
         with np.errstate(over="ignore"):
             return after_product(problem, x, term, {})
 
+    def _convolved(
+        self, problem: ConvProblem, batches: Indices, rows: Indices, columns: Indices
+    ) -> NDArray[Any]:
+        a, b, first = problem.a, problem.b, batches[:1]
+        where, inside = windows.pixels(problem, batches, rows)
+        channels, lines = np.arange(b.columns), math.prod(b.batch[1:])  # of one filter
+
+        def of_group(group: int) -> NDArray[Any]:
+            own = columns[groups == group]
+            starts = (own[:, None] * lines + np.arange(lines)).ravel()
+            filters = self._at(b, starts, np.arange(b.rows), channels).reshape(1, len(own), -1)
+            steps = (group * b.columns + channels) * a.strides[-1]
+            values = self._read(a, where[..., None] + steps) * inside[..., None]
+            return _product(
+                self._scaled(values.reshape(*where.shape[:2], -1), problem.scale_a, first, rows),
+                self._scaled(filters, problem.scale_b, first, own, problem.zero_b),
+            )
+
+        groups = columns // (problem.n // problem.groups)
+        return np.concatenate([of_group(group) for group in np.unique(groups)], -1)
+
     def _scaled(
         self,
-        operand: Strided,
+        values: NDArray[Any],
         scale: Scale | None,
         batches: Indices,
         rows: Indices,
@@ -168,7 +192,6 @@ class RandomInputs:
             return self._at(grid.values, batches, *blocks).take(k // grid.block[1], -1)
 
         k = np.arange(self.problem.k)
-        values = self._at(operand, batches, rows, k)
         if zero:
             values -= spread(zero.array) if zero.array else 1
         return values * spread(scale) if scale else values
@@ -176,8 +199,11 @@ class RandomInputs:
     def _at(
         self, array: Strided, batches: Indices, rows: Indices, columns: Indices
     ) -> NDArray[Any]:
-        where = offsets(array, batches, rows, columns) % PERIOD
-        return self._blocks[array.slot][where].astype(complex if array.dtype.is_complex else float)
+        return self._read(array, offsets(array, batches, rows, columns))
+
+    def _read(self, array: Strided, where: Indices) -> NDArray[Any]:
+        values = self._blocks[array.slot][where % PERIOD]
+        return values.astype(complex if array.dtype.is_complex else float)
 
     def _draw(self, array: Strided) -> NDArray[Any]:
         if self.routing and array is self.routing.problem.indices:
@@ -203,12 +229,6 @@ class RandomInputs:
         return np.unique([0, *inner.astype(np.int64), extent - 1])
 
 
-def _summing_error(problem: Problem) -> float:
-    """A generous share of a result's size. One missing term in 100,000 is still more than this."""
-    a, out = problem.a.dtype, problem.out.dtype
-    if a in FP8 and problem.precision == "fast":
-        return 1e-1
-    if a.bits < 32 or out.bits < 32 or problem.precision != "default":
-        return 1e-2
-    doubles = all(dtype.name in ("float64", "complex128") for dtype in (a, out))
-    return 1e-9 if doubles else 1e-3
+def _product(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    """Unlike matmul, einsum starts no BLAS threads, which would spin while the timing runs."""
+    return np.asarray(np.einsum("bmk,bnk->bmn", a, b))
