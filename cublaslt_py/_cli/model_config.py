@@ -8,7 +8,7 @@ from typing import Any
 
 from .._errors import ArgumentError
 from . import model_builder, model_families
-from .cases import EXPERT_OPTIONS, OPTIONS, Case, expand, flag, read_text
+from .cases import CONV_OPTIONS, EXPERT_OPTIONS, OPTIONS, Case, expand, flag, read_text
 from .model_layers import TOWERS, served_layers
 from .terminal import note
 
@@ -25,6 +25,8 @@ def model_cases(path: Path, tp: int, sweeps: Mapping[str, Sequence[Any]]) -> lis
             raise ArgumentError(
                 f"--model sets {option} for each layer, so leave out {flag(option)}."
             )
+    if conv := sweeps.keys() & CONV_OPTIONS:
+        raise ArgumentError(f"--model lists no convolutions, so leave out {flag(min(conv))}.")
     path = path / "config.json" if path.is_dir() else path
     text = read_text(path)
     try:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from .._errors import ArgumentError
 from . import info, profile, tune
-from .cases import OPTIONS, flag, parse_size, parse_switch
+from .cases import CONV_OPTIONS, OPTIONS, flag, parse_size, parse_switch
 
 _EXAMPLES = {
     "info": ["info"],
@@ -17,6 +17,8 @@ _EXAMPLES = {
         "profile --m 300 --n 4096 --k 4096 --filter 'tile=128x*' --filter split_k=1,2",
         "profile --m 64 --n 4096 --k 4096 --weight-dtype uint4 --scales 1x128 --zero-points uint8",
         "profile --m 1,64,4096 --n 1536 --k 2048 --experts 128 --top-k 8 --epilogue swiglu",
+        "profile --images 1,32 --image-size 56x56 --in-channels 64 --out-channels 64 "
+        "--kernel-size 3 --padding same --memory-format nchw,nhwc",
         "profile --problems shapes.csv --algorithms all --csv results.csv",
         "profile --problems shapes.csv --dry-run",
     ],
@@ -70,9 +72,15 @@ def _add_problem_options(parser: argparse.ArgumentParser) -> None:
         "Each option takes a list, such as 1,16; sizes also take ranges, FIRST:LAST:STEP.\n"
         "Every combination is run.",
     )
+    conv = parser.add_argument_group(
+        "convolutions",
+        "In place of --m, --n and --k. For a filter, stride, padding or dilation,\n"
+        "one number serves every axis, and 1x2 gives each its own.",
+    )
     for name, option in OPTIONS.items():
+        add = (conv if name in CONV_OPTIONS else group).add_argument
         alone = {"nargs": "?", "const": "yes"} if option.parse is parse_switch else {}
-        group.add_argument(flag(name), action="append", metavar="LIST", help=option.help, **alone)  # type: ignore[arg-type]
+        add(flag(name), action="append", metavar="LIST", help=option.help, **alone)  # type: ignore[arg-type]
     source = group.add_mutually_exclusive_group()
     source.add_argument(
         "--problems", type=Path, metavar="CSV", help="a file with a column for each option"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ArgumentError
-from .cases import EXPERT_OPTIONS, MAX_CASES, OPTIONS, TOO_MANY, read_text
+from .cases import EXPERT_OPTIONS, MAX_CASES, OPTIONS, PRODUCT_OPTIONS, TOO_MANY, read_text
 from .terminal import note
 
 _COLUMNS = ("name", *OPTIONS)
@@ -84,9 +84,12 @@ def _header(cells: list[str], rows: list[list[str]]) -> list[str]:
         raise ArgumentError(
             f"the first row that is no # comment must name columns, out of {', '.join(_COLUMNS)}."
         )
-    unused = [name for name in OPTIONS if name not in columns]
+    # A list of products may keep a stride or a kernel's name for its own purposes.
+    only_products = "image_size" not in columns and not set("mnk").isdisjoint(columns)
+    known = PRODUCT_OPTIONS if only_products else OPTIONS
+    unused = [name for name in known if name not in columns]
     for index, (cell, column) in enumerate(zip(cells, columns, strict=True)):
-        if column in _COLUMNS:
+        if column == "name" or column in known:
             if columns.count(column) > 1:
                 raise ArgumentError(f"there are two columns called {column}.")
             continue
@@ -94,7 +97,9 @@ def _header(cells: list[str], rows: list[list[str]]) -> list[str]:
         if column:
             if meant := _misspelt(column, values, unused):
                 raise ArgumentError(f"{cell!r:.40} is not a column. Did you mean {meant}?")
-            note(f"The column {cell!r:.40} is not an option, and is ignored.")
+            kind = " of a product" * (column in OPTIONS)
+            note(f"The column {cell!r:.40} is not an option{kind}, and is ignored.")
+            columns[index] = "ignored"
         elif not any(cells[:index]) and any(values):
             columns[index] = "index"  # pandas and R put their row labels first, with no heading
             note(f"Column {index + 1} has no heading, and is ignored.")

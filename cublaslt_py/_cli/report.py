@@ -113,9 +113,11 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     timed = [(row.case, row.tflops) for row in rows if row.tflops is not None]
-    axis = max("mnk", key=lambda size: len({getattr(case, size) for case, _ in timed}))
+    place = max(range(3), key=lambda i: len({case.sizes[i] for case, _ in timed}))
+    names = sorted({case.size_names[place].upper() for case, _ in timed})
     series: dict[str, dict[int, float]] = {}
     for case, tflops in timed:
+        axis = case.size_names[place]
         others: dict[str, Any] = {axis: axis.upper()}
         points = series.setdefault(printable(dataclasses.replace(case, **others)), {})
         points[getattr(case, axis)] = max(tflops, points.get(getattr(case, axis), 0))
@@ -130,7 +132,7 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
         axes.set_title(f"The first {len(labels)} of {len(series)} series")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel=axis.upper(), ylabel="TFLOP/s", ylim=(0, None))
+    axes.set(xlabel=" or ".join(names), ylabel="TFLOP/s", ylim=(0, None))
     axes.grid(alpha=0.3)
     for text in axes.legend(lines, labels, fontsize="small").get_texts():
         text.set_parse_math(False)

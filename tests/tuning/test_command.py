@@ -23,6 +23,7 @@ from cublaslt_py._tuning.inputs import RandomInputs
 FAST, SLOW, WRONG, BROKEN = (algo(tile=f"64x{rows}") for rows in (8, 16, 24, 32))
 OTHER = lt.Algo("tile", tile="128x64", split_k=2)
 SIZES = ["--n", "64", "--k", "128"]
+IMAGE = ["--image-size", "10x8", "--in-channels", "32", "--out-channels", "64"]
 
 
 class FakeBench:
@@ -176,6 +177,36 @@ def test_experts_count_their_routed_rows_and_the_weights_that_are_read(
     size = read * 64 * (128 + 2 + 4) + other_bytes
     figures = [row[name] for name in ("tflops", "gb_per_s", "roofline_share")]
     assert figures == pytest.approx([2 * rows * 64 * 128 / 1e7, size / 1e4, size / 1e5], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("line", "windows", "k", "pixels_read"),
+    [
+        ("--kernel-size 3 --padding 1", 80, 9 * 32, 80),
+        ("--kernel-size 3 --stride 2 --groups 4", 4 * 3, 9 * 8, 9 * 7),
+        ("--kernel-size 1 --stride 2", 5 * 4, 32, 5 * 4),
+        ("--kernel-size 2x1 --stride 2x1 --dilation 2 --padding 1x0", 5 * 8, 2 * 32, 5 * 8),
+    ],
+)
+def test_a_convolution_counts_its_windows_and_the_pixels_that_are_read(
+    fake_gpu, profiled, monkeypatch, line, windows, k, pixels_read
+):
+    monkeypatch.setattr(FakeBench, "result", lambda bench, *_: bench.inputs.expected)
+    code, [row] = profiled("--images", 3, *IMAGE, *line.split())
+    size = 2 * (3 * pixels_read * 32 + 64 * k + 3 * windows * 64)
+    figures = [2 * 3 * windows * 64 * k / 1e7, size / 1e4]
+    assert [row["tflops"], row["gb_per_s"]] == pytest.approx(figures, abs=1e-4)
+    assert (code, row["image_size"], row["memory_format"]) == (0, "10x8", "channels_first")
+
+
+def test_convolutions_are_plotted_against_their_own_sizes(
+    fake_gpu, profiled, monkeypatch, tmp_path
+):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(FakeBench, "result", lambda bench, *_: bench.inputs.expected)
+    profiled("--images", "1:3", *IMAGE, "--kernel-size", "1,3", "--plot", tmp_path / "plot.svg")
+    drawn = (tmp_path / "plot.svg").read_text()
+    assert re.findall(r"conv IMAGESx32x10x8 .* kernel_size=(\d)", drawn) == ["1", "3"]
 
 
 def test_the_plot_has_a_line_for_each_series(fake_gpu, profiled, tmp_path):

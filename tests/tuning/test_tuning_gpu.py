@@ -8,7 +8,7 @@ from support.processes import run_python
 import cublaslt_py as lt
 from cublaslt_py._cli import main, profiler
 from cublaslt_py._providers.cublaslt.table import CublasTable
-from cublaslt_py._tuning import results, tuner
+from cublaslt_py._tuning import results, state, tuner
 
 pytestmark = pytest.mark.gpu
 
@@ -232,6 +232,43 @@ def test_profile_verifies_and_times_experts(tmp_path, monkeypatch, line):
     sizes, rows_file = ["--n=256", "--k=512", "--experts=16"], tmp_path / "rows.json"
     code = main(["profile", *sizes, *line.split(), f"--json={rows_file}"])
     [row] = json.loads(rows_file.read_text())
+    assert (code, row["disposition"], row["detail"]) == (0, "passed", "")
+    assert row["microseconds"] > 0
+
+
+@pytest.mark.parametrize(("channels", "order"), [(64, "channels_last"), (3, "channels_first")])
+def test_a_block_tunes_a_convolution(torch, tmp_path, monkeypatch, channels, order):
+    memory = torch.channels_last if order == "channels_last" else torch.contiguous_format
+    x, weight = torch.randn(2, channels, 14, 14), torch.randn(64, channels, 3, 3) / 16
+    x, weight = (t.bfloat16().cuda().contiguous(memory_format=memory) for t in (x, weight))
+    exact = torch.nn.functional.conv2d(x.cpu().double(), weight.cpu().double(), padding=1)
+    path = tmp_path / "tuning.json"
+    with lt.autotune(path, seconds=0.5):
+        result = lt.conv(x, weight, padding=1)
+    torch.testing.assert_close(result.cpu().double(), exact, rtol=1e-2, atol=1e-2)
+    [entry] = results.read(path)
+    assert (entry.m, entry.problem) == (
+        2 * 14 * 14,
+        f"Mx64x{9 * channels} image=14x14 result=14x14 filter=3x3 stride=1x1 dilation=1x1 "
+        f"padding=1x1 a=bfloat16/{order} b=bfloat16/{order} out=bfloat16/{order}",
+    )
+    monkeypatch.setattr(state, "_known", {})
+    assert lt.load_tuning(path) == 1
+    assert lt.plan_for(lt.conv, x, weight, padding=1).algo == entry.algo
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--in-channels=64 --memory-format=channels_last --bias --epilogue=relu",
+        "--in-channels=6 --groups=2 --stride=2",
+    ],
+)
+def test_profile_verifies_and_times_a_convolution(tmp_path, monkeypatch, line):
+    monkeypatch.setattr(profiler, "_rates", lambda case, device: (1e15, 1e12))
+    sizes = "--images=2 --image-size=14x14 --out-channels=64 --kernel-size=3 --padding=1"
+    code = main(["profile", *sizes.split(), *line.split(), f"--json={tmp_path}/rows.json"])
+    [row] = json.loads((tmp_path / "rows.json").read_text())
     assert (code, row["disposition"], row["detail"]) == (0, "passed", "")
     assert row["microseconds"] > 0
 

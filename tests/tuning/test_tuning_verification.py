@@ -4,13 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.backends import CARDS, planned
 from support.reference import activate
-from support.simulator import Memory, Simulator
-from tuning_samples import problem
+from tuning_samples import problem, simulate
 
-from cublaslt_py._operations.experts import ROUTED
-from cublaslt_py._operations.matmul import MATMUL
 from cublaslt_py._tuning.inputs import RandomInputs
 
 KINDS = [
@@ -32,23 +28,6 @@ KINDS = [
     {"weight_dtype": "uint4", "scales": "block", "zero_points": "number"},
     {"out_dtype": "int8"},
 ]
-
-
-def simulate(inputs, run=None):
-    """The sampled elements of the result of `run`, which is the inputs' problem by default."""
-    slots = {}
-    for array in inputs.problem.arrays:
-        before, size = (-(-count * array.dtype.bits // 8) for count in array.reach)
-        block = np.uint8([0xFF]) if array.slot == "out" else inputs.block_bytes(array)
-        slots[array.slot] = np.resize(block, size), before
-    recipe, _ = planned(
-        ROUTED if inputs.routing else MATMUL, run or inputs.problem, CARDS["hopper"]
-    )
-    memory = Memory(slots, recipe.scratch_bytes)
-    with np.errstate(over="ignore"):
-        Simulator(memory, CARDS["hopper"], {"zero_b": 1}).run(recipe.steps)
-    out = memory.array(inputs.problem.out)
-    return out.reshape(-1, *out.shape[-2:])[np.ix_(*inputs.sample)]
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: "-".join(map(str, kind.values())))
