@@ -1,5 +1,6 @@
 """cublaslt_py for PyTorch models: autograd, autocast, torch.compile, layers and checkpoints."""
 
+from ._conv import conv
 from ._convert import convert
 from ._experts import grouped_linear, routed_linear
 from ._functional import linear, quantize
@@ -10,6 +11,7 @@ from ._warm_up import warm_up
 __all__ = [
     "Linear",
     "QuantizedLinear",
+    "conv",
     "convert",
     "from_pretrained",
     "grouped_linear",

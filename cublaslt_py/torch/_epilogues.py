@@ -29,10 +29,10 @@ def check(epilogue: str | None, columns: int) -> None:
         )
 
 
-def apply(epilogue: str | None, x: Tensor) -> Tensor:
+def apply(epilogue: str | None, x: Tensor, channels: int = -1) -> Tensor:
     if epilogue is None:
         return x
     if epilogue in GATES:
-        gate, value = x.tensor_split(2, dim=-1)
+        gate, value = x.tensor_split(2, dim=channels)
         return apply(GATES[epilogue], gate) * value
     return _ACTIVATIONS[epilogue](x)

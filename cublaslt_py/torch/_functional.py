@@ -1,5 +1,6 @@
 """linear and quantize: straight to the library when they can be, through an operator otherwise."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -8,7 +9,7 @@ import cublaslt_py as lt
 
 from .._model.scales import WHOLE
 from . import _epilogues, _ops
-from ._operator import torch_dtype, weight_rows
+from ._operator import torch_dtype, weight_shape
 from ._recording import (
     is_intercepted,
     needs_grad,
@@ -62,21 +63,35 @@ def _recorded_linear(
             f"x must have shape (..., K) and weight (N, K), not {tuple(x.shape)} and "
             f"{tuple(weight.shape)}."
         )
-    _epilogues.check(given["epilogue"], weight_rows(weight, given["b_dtype"]))
+    return record("linear", _ops.product, given)
+
+
+def record(
+    function: str, operator: Callable[..., Tensor], given: dict[str, Any], channels: int = -1
+) -> Tensor:
+    """Calls an operator that has a gradient. `channels` is N's axis in the result, from the end."""
+    _epilogues.check(given["epilogue"], weight_shape(given["weight"], given["b_dtype"])[0])
     if given["out"] is not None:
-        refuse_gradient("linear with out=", given, "take the returned tensor")
+        refuse_gradient(f"{function} with out=", given, "take the returned tensor")
     if is_grad_enabled() and needs_grad(*given.values()):
-        return _unfused(**given)
-    return _ops.product(**given)
+        return _unfused(operator, channels, **given)
+    return operator(**given)
 
 
-def _unfused(epilogue: str | None, scale_out: Tensor | None, divisor: Any, **given: Any) -> Tensor:
+def _unfused(
+    operator: Callable[..., Tensor],
+    channels: int,
+    epilogue: str | None,
+    scale_out: Tensor | None,
+    divisor: Any,
+    **given: Any,
+) -> Tensor:
     """The backward pass needs the value before the epilogue, which a fused call does not keep."""
     if epilogue and given["x"].is_complex():
         raise lt.ArgumentError(
             f"epilogue is {epilogue!r}, but {given['x'].dtype} takes no activation."
         )
-    result = _epilogues.apply(epilogue, _ops.product(**given, scale_out=None))
+    result = _epilogues.apply(epilogue, operator(**given, scale_out=None), channels)
     if scale_out is None:
         return result if divisor is None else result / divisor
     if scale_out.numel() != 1 or not scale_out.is_floating_point():

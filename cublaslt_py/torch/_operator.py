@@ -25,19 +25,23 @@ def torch_dtype(dtype: Any, argument: str) -> torch.dtype:
     return named
 
 
-def weight_rows(weight: Tensor, b_dtype: str | None) -> int:
-    """N. Where an element holds several values, they may be packed along either axis."""
+def weight_shape(weight: Tensor, b_dtype: str | None) -> Shape:
+    """In values. Where an element holds several, they may be packed along any axis."""
     if b_dtype is None and weight.itemsize > 1:
-        return weight.shape[-2]
+        return tuple(weight.shape)
     bits = 8 * weight.itemsize, parse(b_dtype or weight.dtype, "b_dtype").bits
-    return resized(tuple(weight.shape), weight.stride(), *bits, "weight")[0][-2]
+    return resized(tuple(weight.shape), weight.stride(), *bits, "weight")[0]
+
+
+def width(n: int, epilogue: str | None) -> int:
+    return n // 2 if epilogue in GATES else n
 
 
 class Operator:
     """`cublaslt_py::name`, which returns its result, and `name_out`, which fills a first argument.
 
-    `tensors` and `options` are the schema's two parts. `rows` gives the result's shape but for its
-    last axis, from the arguments by name.
+    `tensors` and `options` are the schema's two parts. `empty` makes a tensor like the result, from
+    the arguments by name and a dtype.
     """
 
     def __init__(
@@ -46,9 +50,9 @@ class Operator:
         function: Callable[..., Any],
         tensors: Sequence[str],
         options: Sequence[str],
-        rows: Callable[[dict[str, Any]], Shape],
+        empty: Callable[[dict[str, Any], torch.dtype], Tensor],
     ) -> None:
-        self._function, self._rows = function, rows
+        self._function, self._empty = function, empty
         self._names = [declaration.split()[1] for declaration in tensors]
         arguments = ", ".join([*tensors, "*", *options])
         self.returning = torch.library.custom_op(
@@ -76,11 +80,8 @@ class Operator:
 
     def _result(self, *tensors: Any, **given: Any) -> Tensor:
         given |= zip(self._names, tensors, strict=True)
-        x: Tensor = given["x"]
-        n = weight_rows(given["weight"], given.get("b_dtype"))
-        columns = n // 2 if given.get("epilogue") in GATES else n
         dtype = given.get("out_dtype")
         if dtype is None:
             plain = all(given.get(name) is None for name in _TERMS)
-            dtype = getattr(torch, default_out_dtype(parse(x.dtype, "x"), plain).name)
-        return x.new_empty((*self._rows(given), columns), dtype=dtype)
+            dtype = getattr(torch, default_out_dtype(parse(given["x"].dtype, "x"), plain).name)
+        return self._empty(given, dtype)

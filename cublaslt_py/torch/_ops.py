@@ -8,14 +8,13 @@ from torch import Tensor
 import cublaslt_py as lt
 
 from .._model.scales import WHOLE
-from .._model.strided import Shape
 from .._operations.checks import SCALES
 from .._operations.quantize import new_scale_layout
-from ._operator import Operator
+from ._operator import Operator, weight_shape, width
 from ._shortcut import add_shortcut
 
 TO_TRAIN_EXPERTS = "train with cublaslt_py.torch.linear on each expert's rows"
-_REMEDY = "Detach the inputs, or call under torch.no_grad()."
+REMEDY = "Detach the inputs, or call under torch.no_grad()."
 
 # Exported graphs hold these schemas, so their order is fixed.
 _OPERANDS = ("Tensor x", "Tensor weight")
@@ -30,19 +29,23 @@ _OPTIONS = (
 )
 _LINEAR_OPTIONS = ("Scalar? alpha=None", "Scalar? beta=None", *_OPTIONS)
 _PACKING = ("float? zero=None", "str? b_dtype=None")
+ALL_TENSORS = (*_LINEAR, "Tensor? zero_b")
+ALL_OPTIONS = (*_LINEAR_OPTIONS, *_PACKING)
 
 
-def _save(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Tensor) -> None:
+def prepare_gradients(
+    ctx: Any, inputs: Any, options: dict[str, Any], output: Tensor, *operands: Tensor | None
+) -> None:
+    """Refuses what has no gradient, and saves `operands` with the weight's factors."""
     x, weight, bias, addend, scale_a, scale_b, dq_scale, scale_out, *more = inputs
     zero_b = more[0] if more else None
-    options = keyword_only_inputs
     if any(value is not None for value in (options["epilogue"], options["divisor"], scale_out)):
         raise lt.NotSupportedError(
             "The operator has no gradient through an epilogue or scale_out. "
-            "Call cublaslt_py.torch.linear, which has."
+            "Call its function in cublaslt_py.torch, which has."
         )
     if output.itemsize == 1:
-        raise lt.NotSupportedError(f"A {output.dtype} result has no gradient. {_REMEDY}")
+        raise lt.NotSupportedError(f"A {output.dtype} result has no gradient. {REMEDY}")
     scaled_x = scale_a is not None or x.itemsize == 1
     scaled_weight = scale_b is not None or weight.itemsize == 1 or options.get("b_dtype")
     for name, tensor, refused in [
@@ -56,35 +59,47 @@ def _save(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Te
         if refused and tensor is not None and tensor.requires_grad:
             raise lt.NotSupportedError(
                 f"{name} requires grad, but scales, zero points and quantized operands get none. "
-                f"{_REMEDY}"
+                f"{REMEDY}"
             )
-    # Each operand serves only the other's gradient.
-    operands = x if weight.requires_grad else None, weight if x.requires_grad else None
     ctx.save_for_backward(*operands, scale_b, dq_scale, zero_b)
     ctx.options = options
     ctx.dtype = x.dtype
     ctx.terms = [None if term is None else (term.shape, term.dtype) for term in (bias, addend)]
 
 
+def term_gradients(ctx: Any, grad: Tensor, channels: int = -1) -> list[Tensor | None]:
+    """One for each input, with the bias's and the addend's filled in."""
+    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    beta = ctx.options["beta"]
+    if ctx.needs_input_grad[2]:
+        grads[2] = _summed(grad[None].movedim(channels, -1), *ctx.terms[0])
+    if ctx.needs_input_grad[3]:
+        grads[3] = _summed(grad if beta is None else grad * _conjugate(beta), *ctx.terms[1])
+    return grads
+
+
+def _save(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Tensor) -> None:
+    x, weight = inputs[:2]
+    # Each operand serves only the other's gradient.
+    operands = x if weight.requires_grad else None, weight if x.requires_grad else None
+    prepare_gradients(ctx, inputs, keyword_only_inputs, output, *operands)
+
+
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, scale_b, dq_scale, zero_b = ctx.saved_tensors
-    alpha, beta, precision = (ctx.options[name] for name in ("alpha", "beta", "precision"))
+    alpha, precision = ctx.options["alpha"], ctx.options["precision"]
 
     def times(left: Tensor, right: Tensor, scale: Tensor | None = None, **stored: Any) -> Tensor:
         """left @ conj(alpha * dq_scale * scale * right)"""
         operands = left.to(ctx.dtype), right.conj().mT, None, None, None, scale, dq_scale, None
         return product(*operands, alpha=_conjugate(alpha), precision=precision, **stored)
 
-    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    grads = term_gradients(ctx, grad)
     if weight is not None:
         stored = {name: ctx.options.get(name) for name in ("zero", "b_dtype")}
         grads[0] = times(grad, weight, _transposed(scale_b), zero_b=_transposed(zero_b), **stored)
     if x is not None:
         grads[1] = times(_rows(grad).mT, _rows(x))
-    if ctx.needs_input_grad[2]:
-        grads[2] = _summed(_rows(grad), *ctx.terms[0])
-    if ctx.needs_input_grad[3]:
-        grads[3] = _summed(grad if beta is None else grad * _conjugate(beta), *ctx.terms[1])
     return tuple(grads)
 
 
@@ -108,19 +123,24 @@ def _summed(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return (grad if dtype.is_complex else grad.real).sum_to_size(shape).to(dtype)
 
 
-def _rows_of_x(given: dict[str, Any]) -> Shape:
-    return tuple(given["x"].shape[:-1])
+def _empty_product(given: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    x: Tensor = given["x"]
+    rows = x.shape[:-1]
+    if "experts" in given:
+        rows = given["experts"].shape if given["combine"] is None else x.shape[:1]
+    n = weight_shape(given["weight"], given.get("b_dtype"))[-2]
+    return x.new_empty((*rows, width(n, given.get("epilogue"))), dtype=dtype)
 
 
 def _linear(name: str, tensors: tuple[str, ...], options: tuple[str, ...]) -> Operator:
-    operator = Operator(name, lt.linear, tensors, options, _rows_of_x)
+    operator = Operator(name, lt.linear, tensors, options, _empty_product)
     operator.returning.register_autograd(_gradients, setup_context=_save)
     return operator
 
 
 linear = _linear("linear", _LINEAR, _LINEAR_OPTIONS)
 # A second operator, since a tensor cannot be a keyword, nor be added before a released keyword.
-packed_linear = _linear("packed_linear", (*_LINEAR, "Tensor? zero_b"), _LINEAR_OPTIONS + _PACKING)
+packed_linear = _linear("packed_linear", ALL_TENSORS, ALL_OPTIONS)
 
 
 def product(
@@ -136,12 +156,6 @@ def product(
     return packed_linear(*tensors, zero_b=zero_b, zero=zero, b_dtype=b_dtype, **arguments)
 
 
-def _rows_of_experts(given: dict[str, Any]) -> Shape:
-    if "experts" in given and given["combine"] is None:
-        return tuple(given["experts"].shape)
-    return tuple(given["x"].shape[:1])
-
-
 def _experts(name: str, indices: str, *more: str) -> Operator:
     def refuse(ctx: Any, grad: Tensor) -> NoReturn:
         """Only a graph that was traced without gradients, and then run with them, comes here."""
@@ -151,7 +165,7 @@ def _experts(name: str, indices: str, *more: str) -> Operator:
 
     tensors = *_OPERANDS, indices, "Tensor? bias", *more, *_SCALES, "Tensor? zero_b"
     options = "Scalar? alpha=None", *_OPTIONS, *_PACKING
-    operator = Operator(name, getattr(lt, name), tensors, options, _rows_of_experts)
+    operator = Operator(name, getattr(lt, name), tensors, options, _empty_product)
     operator.returning.register_autograd(refuse)
     return operator
 

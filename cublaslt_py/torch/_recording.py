@@ -24,12 +24,15 @@ def is_intercepted(x: Tensor) -> bool:
     return is_traced(x) or _is_any_autocast_enabled()
 
 
+def autocast_type(x: Tensor, device: str) -> torch.dtype:
+    """The type in which autocast on that type of device would pass x to a product."""
+    is_cast = x.dtype in _AUTOCAST_TYPES and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else x.dtype
+
+
 def autocast(x: Any, device: str) -> Any:
-    """A tensor, or None, as autocast on that type of device would pass it to a product."""
-    if x is None or x.dtype not in _AUTOCAST_TYPES or not torch.is_autocast_enabled(device):
-        return x
-    dtype = torch.get_autocast_dtype(device)
-    return x if x.dtype == dtype else x.to(dtype)
+    """A tensor, or None, in that type."""
+    return x if x is None or x.dtype == (dtype := autocast_type(x, device)) else x.to(dtype)
 
 
 def needs_grad(*values: Any) -> bool:
@@ -79,7 +82,7 @@ def operator_arguments(
     _check(function, given, others)
     refuse_tangents(*given.values(), scale_a, scale_b, dq_scale, scale_out, zero_b)
     device = given["x"].device.type
-    if torch.is_autocast_enabled(device):
+    if device != "meta" and torch.is_autocast_enabled(device):
         # A cast would change a packed weight's bytes, and round a sum that is kept in out.
         cast = ["x", "bias"] if b_dtype is not None else ["x", "bias", "weight"]
         if given.get("addend") is not out:
