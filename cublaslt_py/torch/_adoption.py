@@ -5,23 +5,36 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._classes import adopted, change_class
+from ._conv import rule
+from ._conv.layer import Conv
 from ._holder import Holder
-from ._layers import Linear, QuantizedLinear, change_class
+from ._layers import Linear, QuantizedLinear
 from ._products import HALF_TYPES
 from ._quantized import Quantized
-from ._transformers import Conv1D, Experts, adopted, expert_weights, gate_epilogue, is_named
+from ._transformers import Conv1D, Experts, expert_weights, gate_epilogue, is_named
 
 _FLOAT_TYPES = (*HALF_TYPES, torch.float32, torch.float64, torch.complex64, torch.complex128)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def weight_names(module: nn.Module) -> tuple[str, ...]:
-    """Empty unless it is a layer of a kind that we run."""
+    """Those that can be quantized. Empty unless it is a linear layer or experts that we run."""
     if isinstance(module, Experts):
         return module.weight_names
     if isinstance(module, nn.Linear | Conv1D) or is_named(module, "Conv1D"):
         return ("weight",)
     return expert_weights(module) or ()
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether it is of a kind that we run."""
+    return bool(weight_names(module)) or isinstance(module, Conv) or rule.takes_layer(module)
+
+
+def is_convolution(module: nn.Module) -> bool:
+    """Of any kind, transposed ones too."""
+    return isinstance(module, nn.modules.conv._ConvNd)
 
 
 def why_not_adopt(layer: nn.Module) -> str | None:
@@ -35,7 +48,7 @@ def why_not_adopt(layer: nn.Module) -> str | None:
     has_own_forward = forward not in (None, kind.forward.__get__(layer))
     if has_own_forward or any(getattr(layer, hooks) for hooks in _HOOKS):
         return "it has hooks or its own forward"
-    for name in float_weights(layer):
+    for name in ["weight"] if is_convolution(layer) else float_weights(layer):
         weight = getattr(layer, name)
         if type(weight) is not nn.Parameter:
             return f"its weight is a {type(weight).__name__}, not a plain Parameter"
@@ -51,11 +64,13 @@ def float_weights(layer: nn.Module) -> list[str]:
 
 def adopt(layer: Any) -> None:
     """Makes it a layer of ours, with the weights that it has."""
-    if isinstance(layer, Holder):
+    if isinstance(layer, Holder | Conv):
         return
     if isinstance(layer, nn.Linear):
         change_class(layer, Linear)
         vars(layer).setdefault("epilogue", None)
+    elif is_convolution(layer):
+        change_class(layer, adopted(Conv, layer.__class__))
     elif names := expert_weights(layer):
         vars(layer).update(weight_names=names, epilogue=gate_epilogue(layer))
         change_class(layer, adopted(Experts, layer.__class__))

@@ -14,7 +14,8 @@ from torch import nn
 import cublaslt_py as lt
 
 from . import _peft
-from ._adoption import adopt, float_weights, hold, oriented, weight_names, why_not_adopt
+from ._adoption import adopt, float_weights, hold, is_layer, oriented, weight_names, why_not_adopt
+from ._conv.layer import Conv
 from ._holder import Holder
 from ._operator import torch_dtype
 from ._products import ACTIVATIONS, HALF_TYPES, check_activations, takes_activations
@@ -61,6 +62,7 @@ def convert(
 ) -> Model:
     """Turns the model's linear layers and experts into this library's, in place, and returns it.
 
+    It also takes the kinds of convolution that it runs faster, and never quantizes them.
     `weights` is "int8" or "fp8", with a scale for each output channel, or "int4", in groups of
     128 with zero points. `activations`, the same as `weights`, also quantizes each token where
     that is faster. `skip` names modules to leave alone, or holds glob patterns.
@@ -83,11 +85,11 @@ def carry_out(request: Request, model: nn.Module) -> None:
     skipped = set(_peft.adapters(model)).union(*matches.values())
     report = Report(model, skipped, [pattern for pattern, found in matches.items() if not found])
     offloaded = {x for module in model.modules() if _is_offloaded(module) for x in module.modules()}
-    taken = []
+    taken: list[nn.Module] = []
     for layer in model.modules():
-        if not weight_names(layer) or layer in skipped:
+        if not is_layer(layer) or layer in skipped or isinstance(layer, Conv):
             continue
-        if not float_weights(layer):
+        if isinstance(layer, Holder) and not float_weights(layer):
             taken.append(layer)
         elif reason := "it is offloaded" if layer in offloaded else why_not_adopt(layer):
             report.left[layer] = f"left alone ({reason})"
@@ -106,7 +108,7 @@ def carry_out(request: Request, model: nn.Module) -> None:
         from ._saving import attach
 
         attach(model)
-    if text := report.text():
+    if text := report.text(quantizing=recipe is not None):
         warnings.warn(text, stacklevel=3)
 
 

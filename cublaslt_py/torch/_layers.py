@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import cublaslt_py as lt
 
 from . import _epilogues
+from ._classes import change_class
 from ._holder import Holder
 from ._operands import from_operands
 from ._products import (
@@ -41,12 +42,7 @@ class Linear(nn.Linear):
         self.epilogue = epilogue
 
     def forward(self, input: Tensor) -> Any:
-        # self.weight would go through Module.__getattr__, which is slow.
-        parameters: dict[str, Any] = self._parameters
-        if "weight" in parameters and "bias" in parameters:
-            weight, bias = parameters["weight"], parameters["bias"]
-        else:  # pruned, parametrized or replicated
-            weight, bias = self.weight, self.bias
+        weight, bias = weight_and_bias(self)
         return float_linear(input, weight, bias, self.epilogue, calls_for(input))
 
     def extra_repr(self) -> str:
@@ -118,10 +114,9 @@ class QuantizedLinear(Holder, nn.Linear):
         return f"{nn.Linear.extra_repr(self)}, epilogue={self.epilogue!r}, {super().extra_repr()}"
 
 
-def change_class(layer: Any, kind: type) -> None:
-    """In place, which keeps the parameters, their ties, and every reference to the layer."""
-    own = layer.__class__.forward.__get__(layer)
-    layer.__class__ = kind
-    for name in ("forward", "_old_forward"):  # accelerate's hooks keep the bound method
-        if vars(layer).get(name) == own:
-            vars(layer)[name] = layer.__class__.forward.__get__(layer)
+def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """layer.weight would go through Module.__getattr__, which is slow."""
+    parameters = layer._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return layer.weight, layer.bias  # pruned, parametrized or replicated

@@ -1,11 +1,13 @@
 """The calls that a layer makes for its weight, and where it leaves the work to torch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 import cublaslt_py as lt
@@ -21,7 +23,17 @@ ACTIVATIONS = {"fp8": (torch.float8_e4m3fn, torch.float8_e5m2), "int8": (torch.i
 
 def capability(x: Tensor) -> tuple[int, int]:
     """NumPy stands in for a Hopper."""
-    return torch.cuda.get_device_capability(x.device) if x.is_cuda else (9, 0)
+    if not x.is_cuda:
+        return (9, 0)
+    if is_dynamo_compiling():  # which warns of a cache
+        return torch.cuda.get_device_capability(x.device)
+    return _capability_of(x.get_device())
+
+
+@functools.cache
+def _capability_of(device: int) -> tuple[int, int]:
+    """torch takes microseconds to answer."""
+    return torch.cuda.get_device_capability(device)
 
 
 def _quantizing_pays(x: Tensor, rows: int, weight: Quantized) -> bool:

@@ -5,7 +5,7 @@ import math
 
 from torch import nn
 
-from ._adoption import weight_names
+from ._adoption import is_convolution, is_layer, weight_names
 from ._holder import Holder
 
 _NAMES_SHOWN = 5
@@ -17,22 +17,27 @@ class Report:
         self._model, self._skipped, self._idle_patterns = model, skipped, idle_patterns
         self.left: dict[nn.Module, str] = {}  # with what became of each, and why
 
-    def text(self) -> str:
+    def text(self, quantizing: bool) -> str:
         names = {module: name or "the model" for name, module in self._model.named_modules()}
-        layers = [module for module in names if weight_names(module)]
-        sizes = {x: size for x, size in _sizes(self._model).items() if x not in self._skipped}
+        layers = [module for module in names if is_layer(module)]
+        # A convolution of another kind stays with torch on purpose, so it is not passed over.
+        aside = self._skipped | {x for x in names if is_convolution(x) and not is_layer(x)}
+        sizes = {x: size for x, size in _sizes(self._model).items() if x not in aside}
         others = {
             module: f"left alone (a {type(module).__name__} is no kind of layer that it runs)"
             for module, size in sizes.items()
-            if size and not weight_names(module)
+            if size and not is_layer(module)
         }
         share = sum(sizes.get(x, 0) for x in self.left | others) / max(sum(sizes.values()), 1)
         lines = []
+        no_linear = f"convert found no nn.Linear in this {type(self._model).__name__}"
         if not layers:
-            lines.append(f"convert found no nn.Linear in this {type(self._model).__name__}.")
+            lines.append(f"{no_linear}, and no convolution that it runs faster.")
+        elif quantizing and not any(map(weight_names, layers)):
+            lines.append(f"{no_linear}, and it does not quantize convolutions.")
         if self.left or share >= _LEAST_SHARE:
             lines.append(
-                f"convert passed over {len(self.left)} of {len(layers)} linear layers and "
+                f"convert passed over {len(self.left)} of {len(layers)} layers and "
                 f"{share:.1%} of the weights, embeddings aside:"
             )
             reasons = collections.defaultdict(list)

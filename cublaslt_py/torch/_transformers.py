@@ -1,9 +1,5 @@
-"""Layers of transformers that are no nn.Linear: Conv1D, and the modules of experts.
+"""Layers of transformers that are no nn.Linear: Conv1D, and the modules of experts."""
 
-Each keeps its own class as a base, so that tools which look for that class still find it.
-"""
-
-import functools
 import sys
 from typing import Any
 
@@ -12,6 +8,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.nn.functional import gelu, silu
 
 from . import _peft
+from ._classes import Adopted
 from ._holder import Holder
 from ._products import (
     HALF_TYPES,
@@ -27,20 +24,6 @@ from ._recording import needs_grad
 _MOST_ROWS_OFF_HOPPER = 16  # for an expert. Past them, the decode kernel rereads its weights.
 
 
-class Adopted(Holder):
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
-
-
-@functools.cache
-def adopted(ours: Any, theirs: Any) -> type:
-    return type(theirs.__name__, (ours, theirs), {"__module__": __name__})
-
-
-def _blank(ours: Any, theirs: Any) -> Any:
-    return object.__new__(adopted(ours, theirs))
-
-
 def has_recent_transformers() -> bool:
     """Whether the imported one has the loader that _loading and _saving were written for."""
     return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= (5, 17)
@@ -51,7 +34,7 @@ def is_named(module: nn.Module, name: str) -> bool:
     return kind.__name__ == name and kind.__module__.startswith("transformers")
 
 
-class Conv1D(Adopted):
+class Conv1D(Adopted, Holder):
     """GPT-2's linear layer."""
 
     is_transposed = True
@@ -62,7 +45,7 @@ class Conv1D(Adopted):
         return float_linear(x, self.weight.mT, self.bias, None, calls_for(x))
 
 
-class Experts(Adopted):
+class Experts(Adopted, Holder):
     """Two routed calls. For gradients, and where it is faster, the class's own forward runs."""
 
     weight_names: tuple[str, str]

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 import cublaslt_py as lt
 
-from ._adoption import oriented, weight_names
+from ._adoption import is_convolution, oriented, weight_names
+from ._conv.layer import Conv
 from ._holder import Holder
 from ._layers import Linear
 from ._products import DIRECT, HALF_TYPES, Calls, float_linear, quantized_linear
@@ -21,13 +22,14 @@ _ROWS = 4
 def warm_up(model: nn.Module) -> None:
     """Compiles and loads the kernels of every converted layer on a GPU, for any number of rows.
 
-    Call it under the autocast that the model will run in, if any.
+    Call it under the autocast that the model will run in, if any. Convolutions are left out,
+    since their kernels depend on the size of the input.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     parents = {child: module for module in model.modules() for child in module.children()}
     layers = [module for module in model.modules() if isinstance(module, Linear | Holder)]
-    if not layers:
+    if not (layers or _may_be_converted(model)):
         raise lt.ArgumentError(
             f"This {type(model).__name__} has no layer of cublaslt_py. Call convert on it first."
         )
@@ -45,6 +47,13 @@ def warm_up(model: nn.Module) -> None:
                 _run_experts(layer, x, _top_k(layer, parents.get(layer, layer)), calls)
             else:
                 _run_linear(layer, x, weight, calls)
+
+
+def _may_be_converted(model: nn.Module) -> bool:
+    """Of a model with no linear layer of ours."""
+    modules = list(model.modules())
+    only_convolutions = any(map(is_convolution, modules)) and not any(map(weight_names, modules))
+    return only_convolutions or any(isinstance(module, Conv) for module in modules)
 
 
 def _run_linear(layer: Any, x: Tensor, weight: Tensor, calls: Calls) -> None:

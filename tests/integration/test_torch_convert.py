@@ -241,9 +241,10 @@ def test_skip_takes_names_and_patterns():
         assert converted(["head"]) == []
 
 
-def test_the_warning_counts_weights_of_any_class_but_embeddings():
-    model = nn.Sequential(nn.Embedding(999, 8), nn.Linear(30, 10), nn.Conv1d(10, 10, 1)).half()
-    with pytest.warns(UserWarning, match=r"0 of 1 .* 25.0% of the weights.*\n.*Conv1d.*: 2$"):
+def test_the_warning_counts_weights_of_any_class_but_embeddings_and_other_convolutions():
+    model = nn.Sequential(nn.Embedding(999, 8), nn.Linear(30, 10), nn.Bilinear(5, 2, 10))
+    model.append(nn.Conv2d(64, 64, 3)).half()
+    with pytest.warns(UserWarning, match=r"0 of 1 .* 25.0% of the weights.*\n.*Bilinear.*: 2$"):
         ltt.convert(model, "int4")
 
 
@@ -373,5 +374,5 @@ def test_bad_arguments_change_nothing():
         ltt.warm_up(model)
     with pytest.raises(TypeError, match="not OrderedDict"):
         ltt.convert(model.state_dict())
-    with pytest.warns(UserWarning, match=r"no nn\.Linear in this Conv1d"):
-        ltt.convert(nn.Conv1d(1, 1, 1))
+    with pytest.warns(UserWarning, match=r"no nn\.Linear in this ReLU"):
+        ltt.convert(nn.ReLU())
