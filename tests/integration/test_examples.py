@@ -92,6 +92,17 @@ def test_minilm_keeps_its_embeddings(run):
     assert f"on {device}" in output
 
 
+def test_a_vision_transformer_keeps_its_embeddings(run, tmp_path):
+    device = torch_device()
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "image_size": 32, "patch_size": 8}
+    config = transformers.ViTConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    transformers.ViTModel(config).save_pretrained(tmp_path)
+    output = run("image_embeddings.py", "--model", str(tmp_path), "--size", "32", "--batch", "2")
+    assert figures(output)["converted"] > 0.9999
+    assert f"on {device}" in output
+
+
 @pytest.fixture
 def tiny_llama(tmp_path):
     """A folder with random weights, and a tokenizer whose words are w0 to w63."""
