@@ -31,6 +31,7 @@ class Layer(NamedTuple):
     groups: int = 1
     last: bool = True  # whether the channels are last in memory, for x and the weight
     epilogue: str | None = "relu"
+    bias: bool = True
     residual: bool = False
     dtype: torch.dtype = torch.bfloat16
     target: float | None = None
@@ -50,7 +51,8 @@ class Layer(NamedTuple):
 
     def contenders(self) -> dict[str, list[Call]]:
         """Ours, torch's call and then its activation, and cuDNN's fused call if it has one."""
-        x, axes, bias = self.array(*self.x), len(self.x) - 2, normal(self.n, dtype=self.dtype)
+        x, axes = self.array(*self.x), len(self.x) - 2
+        bias = normal(self.n, dtype=self.dtype) if self.bias else None
         weight = self.array(self.n, self.x[1] // self.groups, *[self.taps] * axes)
         weight /= weight[0].numel() ** 0.5
         geometry = [self.stride] * axes, [self.padding] * axes, [1] * axes, self.groups
@@ -141,12 +143,83 @@ def compare(title: str, layers: Mapping[str, Layer]) -> list[float]:
     return ratios
 
 
+# Both sides of each limit in convert's rule: the input, the channels, the filter and its stride.
+KINDS = {
+    "patches": [
+        ((64, 3, 224, 224), 96, 4, 4),
+        ((1, 3, 384, 384), 1152, 14, 14),
+        ((64, 96, 56, 56), 192, 2, 2),
+        ((2, 16, 128, 128), 1536, 2, 2),
+        ((16, 64, 128, 128), 64, 8, 8),
+        ((8, 32, 16, 32, 32), 64, 2, 2),
+        ((16, 256, 4000), 256, 10, 10),
+    ],
+    "stems": [
+        ((64, 3, 224, 224), 32, 3, 2),
+        ((1, 3, 224, 224), 64, 7, 2),
+        ((1, 3, 512, 512), 128, 3, 1),
+        ((2, 4, 64, 64), 320, 3, 1),
+        ((8, 1, 160000), 512, 10, 5),
+        ((2, 3, 16, 112, 112), 64, 3, 1),
+    ],
+    "1-D": [
+        ((1, 80, 3000), 384, 3, 1),
+        ((32, 1280, 3000), 1280, 3, 2),
+        ((1, 64, 65536), 64, 7, 1),
+        ((16, 512, 99), 512, 5, 1),
+    ],
+    "2-D": [
+        ((1, 64, 56, 56), 64, 3, 1),
+        ((256, 64, 56, 56), 64, 3, 1),
+        ((16, 64, 80, 80), 32, 3, 1),
+        ((64, 256, 28, 28), 256, 3, 2),
+        ((64, 512, 7, 7), 512, 3, 1),
+        ((2, 1280, 16, 16), 1280, 3, 1),
+        ((1, 512, 128, 128), 512, 3, 1),
+        ((8, 128, 32, 32), 128, 7, 1),
+    ],
+    "left to torch": [
+        ((64, 64, 56, 56), 256, 1, 1),
+        ((16, 96, 56, 56), 96, 3, 1),
+        ((32, 16, 112, 112), 32, 3, 1),
+        ((1, 128, 512, 512), 3, 3, 1),
+        ((1, 256, 8, 32, 32), 256, 3, 1),
+    ],
+}
+
+
+def beside_torchs_layer(layer: Layer) -> list[float]:
+    """With a bias, which torch adds in a pass of its own, and without one."""
+    ratios = []
+    for bias in (True, False):
+        calls = layer._replace(bias=bias).contenders()
+        check(calls["ours"][0](), calls["plain"][0]())
+        ours, peer = gpu_times(calls["ours"], calls["plain"], rounds=5)
+        ratios.append(peer / ours)
+    return ratios
+
+
+def compare_kinds() -> None:
+    orders = (
+        f"{order}{bias}" for order in ("contiguous", "channels last") for bias in ("", ", no bias")
+    )
+    table("Speed beside `F.conv`, with no activation", "kind", "layer", *orders)
+    for kind, cases in KINDS.items():
+        for case in cases:
+            layers = [Layer(*case, last=last, epilogue=None) for last in (False, True)]
+            with attempt(str(layers[0])):
+                ratios = (x for layer in layers for x in beside_torchs_layer(layer))
+                row(kind, layers[0], *(f"{ratio:.2f}x" for ratio in ratios))
+
+
 def main(options: Namespace) -> None:
     torch.backends.cudnn.benchmark = True
     ratios = {title: compare(title, x) for title, x in PARTS.items() if wanted(options, title)}
     summary_table()
     for title, found in ratios.items():
         summary_row(title, found, *((1.6, 0.85) if PARTS[title] is LAYERS else ()))
+    if wanted(options, "Kinds of layer"):
+        compare_kinds()
     if wanted(options, "Host time"):
         calls = Layer((1, 64, 8, 8), 64, 3).contenders()
         times = host_times({name: looped(x[0]) for name, x in calls.items()})

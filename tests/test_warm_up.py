@@ -14,6 +14,8 @@ from cublaslt_py._model import dtypes
 from cublaslt_py._model.arguments import Arguments
 from cublaslt_py._model.rows import typical_rows
 from cublaslt_py._model.strided import Strided
+from cublaslt_py._model.windows import channels_moved
+from cublaslt_py._operations.conv import CONV
 from cublaslt_py._operations.matmul import MATMUL
 from cublaslt_py._operations.quantize import QUANTIZE
 from cublaslt_py._tuning import results, state
@@ -82,6 +84,36 @@ def test_the_sizes_that_warm_up_tries_meet_every_kernel(card, example, call):
     draws = random.Random(0)
     for m in (*range(1, 300), *(round(2 ** draws.uniform(8, 18)) for _ in range(300))):
         assert kernels(*CALLS[call](m)) <= met, m
+
+
+@pytest.mark.parametrize(("card", "example"), [("hopper", 1), ("hopper", 3), ("ampere", 1)])
+@pytest.mark.parametrize(
+    ("pixels", "channels", "taps", "last"),
+    [
+        ((14, 14), 256, 3, True),
+        ((7, 7), 64, 1, False),
+        ((99,), 80, 3, False),
+        ((64, 64), 3, 7, True),
+    ],
+    ids=str,
+)
+def test_those_that_it_tries_for_a_convolution_do_too(card, example, pixels, channels, taps, last):
+    def image(slot, count, sides):
+        if last:
+            return channels_moved(array(slot, "bf16", count, *sides, channels), False)
+        return array(slot, "bf16", count, channels, *sides)
+
+    def problem(images):
+        arrays = image("a", images, pixels), image("b", 256, [taps] * len(pixels))
+        given = Arguments(0, {x.slot: x for x in arrays})
+        return CONV.describe(CONV.options(padding="same"), given)
+
+    def kernels(problem):
+        return {launch.kernel for launch in planned(CONV, problem, CARDS[card])[1]}
+
+    met = set().union(*map(kernels, CONV.resized(problem(example))))
+    for images in (*range(1, 70), *random.Random(0).sample(range(70, 1500), 40)):
+        assert kernels(problem(images)) <= met, images
 
 
 @pytest.mark.parametrize("card", ["hopper", "ampere"])

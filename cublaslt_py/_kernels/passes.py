@@ -4,21 +4,20 @@ import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from .._model.algo import Algo, sides
 from .._model.experts import MAX_EXPERTS
 from .._model.rows import BAND_ROWS
 from .._model.steps import Combine, Finish, Pack, Quantize, Sort, Step, Unfold
 from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div
-from .._model.windows import Windows
 from .launch import Launch, longest_run, runs_of
+from .unfold import unfolding
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256
 _HELD_RUNS = 4  # that a thread of quantize keeps in registers
 _SMALL_ARRAY = 1 << 21  # elements; up to here, more threads with less work each finish sooner
-_WIDEST = 8
-_UNFOLD = None
 _MAX_GRID = 65535  # in y and z; kernels loop over the rest
 _MOST_SORTERS, _SORTER_BYTES = 128, 1 << 18  # blocks, and what each should copy or clear
 
@@ -28,7 +27,7 @@ def launch_for(step: Step, algo: Algo | None = None) -> Launch:
     if isinstance(step, Pack):
         return _pack(step)
     if isinstance(step, Unfold):
-        return _unfold(step)
+        return unfolding(step)
     if isinstance(step, Finish):
         return _finish(step)
     if isinstance(step, Sort):
@@ -75,92 +74,47 @@ def _pack(step: Pack) -> Launch:
         source, out = source.transposed(), out.transposed()
         scale, zero = scale and scale.transposed(), zero and zero.transposed()
     transposed = source.strides[-2] == 1 and abs(source.strides[-1]) > 1
-    width, height = VECTOR_BYTES // out.dtype.itemsize, 2
-    if transposed:
-        width, height = min(width, 8), min(VECTOR_BYTES // source.dtype.itemsize, 8)
-    # Runs along M are left unknown, or another M could need another kernel.
-    along_m = flipped or step.columns_are_m
-    out_runs = None if along_m else partial(runs_of, width=width)
-    source_runs = None if transposed else out_runs
-    if transposed and step.has_fixed_sides:
-        width, height = longest_run(out), max(longest_run(source.transposed()), min(height, 4))
-        out_runs, source_runs = (
-            partial(runs_of, width=width),
-            lambda x: runs_of(x.transposed(), height),
-        )
+    tiles = _pack_tiles(step, source, out, transposed, flipped or step.columns_are_m)
     launch = _start("pack", out)
     launch.words |= {"source_rows": source.rows, "source_columns": source.columns}
-    launch.add_matrix("source", source, source_runs)
+    launch.add_matrix("source", source, lambda _: tiles.source_runs)
     launch.add_scale("scale", "", scale)
-    launch.add_matrix("out", out, out_runs)
+    launch.add_matrix("out", out, lambda _: tiles.out_runs)
     launch.add_number("host_scale", step.host_scale)
     launch.add_zero(zero)
     launch.compute_for(source.dtype, out.dtype)
-    launch.parameters |= {"WIDTH": width, "HEIGHT": height}
+    launch.parameters |= {"WIDTH": tiles.width, "HEIGHT": tiles.height}
     launch.parameters |= {"TRANSPOSED": transposed, "DIVIDES": step.divides}
-    # A warp that transposes is 8 tiles by 4, so that its reads and its writes both fill sectors.
-    widest = 8 if transposed else _THREADS
-    if transposed and step.has_fixed_sides:
-        widest = {1: 32, 8: _WIDEST}.get(width, 16)  # narrower tiles fill them in greater numbers
-    _cover(launch, out.batch, ceil_div(out.rows, height), ceil_div(out.columns, width), widest)
+    counts = ceil_div(out.rows, tiles.height), ceil_div(out.columns, tiles.width)
+    _cover(launch, out.batch, *counts, tiles.across)
     return launch
 
 
-def _unfold(step: Unfold) -> Launch:
-    windows, image, out = step.windows, step.source, step.out
-    (groups, rows, columns), itemsize = out.shape, out.dtype.itemsize
-    # A thread's divisions count for less the more it moves, but a small array needs many threads.
-    run, is_large = _aligned_run(windows), out.size > 8 * _SMALL_ARRAY
-    together = run > 1 and run * itemsize >= 4
-    width = run if together else max((8 if is_large else 4) // itemsize, 1)
-    each, at_once = 32 if is_large else 8, 4 if together or is_large else 8
-    if _UNFOLD:
-        width, each, at_once = run if together else _UNFOLD[0], *_UNFOLD[1:]
-    column_blocks = ceil_div(columns // width, _THREADS)
-    across = ceil_div(columns // width, column_blocks)
-    down = _THREADS // across
-    block_rows = down * min(across, each)
-    row_blocks = ceil_div(rows, block_rows)
-    grid = (column_blocks * row_blocks * groups, 1, 1)
-    launch = Launch(_FOLDER / "unfold.cu", grid=grid, block=(across, down, 1))
-    channels, (image_step, *steps, channel_step) = image.columns // groups, image.strides
-    by_group = (
-        (groups, image.shape[0], channels),
-        (channels * channel_step, image_step, channel_step),
-    )
-    launch.add_matrix("source", image.reshaped(*by_group))
-    launch.add_pointer("out", out)
-    launch.words |= {"rows": rows, "columns": columns, "k": windows.k, "channels": channels}
-    launch.words |= {"block_rows": block_rows, "row_blocks": row_blocks}
-    launch.words["column_blocks"] = column_blocks
-    for i, axis in enumerate(windows.axes):
-        sizes = axis._asdict() | {"extent": image.shape[i + 1], "step": steps[i]}
-        launch.words |= {f"axes[{i}].{name}": size for name, size in sizes.items()}
-    launch.parameters |= {"Out": out.dtype.kernel_name, "AXES": len(steps)}
-    launch.parameters["PADDED"] = sum(padded << i for i, padded in enumerate(windows.padded))
-    launch.parameters |= {"CHANNELS_FIRST": windows.channels_first}
-    launch.parameters |= {"WIDTH": width, "TOGETHER": together, "AT_ONCE": at_once}
-    return launch
+class _PackTiles(NamedTuple):
+    """What a thread moves, and how many of a block lie side by side."""
+
+    width: int
+    height: int
+    across: int
+    source_runs: str = "unknown"
+    out_runs: str = "unknown"
 
 
-def _aligned_run(windows: Windows) -> int:
-    """How many neighbours along K one load can take, in every window."""
-    view, image = windows.unpadded(), windows.image
-    if image.dtype.bits < 8:
-        return 1
-    padded = [False, *windows.padded] if windows.channels_first else [*windows.padded, False]
-    length, steps = 1, list(view.strides)
-    for extent, has_padding in zip(view.shape[::-1], padded[::-1], strict=False):
-        if extent > 1 and (has_padding or steps[-1] != length):
-            break
-        length *= extent
-        steps.pop()
-    steps += (
-        axis.before * step for axis, step in zip(windows.axes, image.strides[1:-1], strict=True)
-    )
-    return math.gcd(
-        length, max(min(image.alignment, VECTOR_BYTES) // image.dtype.itemsize, 1), *steps
-    )
+def _pack_tiles(
+    step: Pack, source: Strided, out: Strided, transposed: bool, along_m: bool
+) -> _PackTiles:
+    """Runs along M are left unknown, or another M could need another kernel."""
+    width = VECTOR_BYTES // out.dtype.itemsize
+    if not transposed:
+        runs = () if along_m else (runs_of(source, width), runs_of(out, width))
+        return _PackTiles(width, 2, _THREADS, *runs)
+    # A warp that transposes is some tiles by some, so that its reads and its writes fill sectors.
+    width, height = min(width, 8), min(VECTOR_BYTES // source.dtype.itemsize, 8)
+    if not step.has_fixed_sides:
+        return _PackTiles(width, height, 8, out_runs="unknown" if along_m else runs_of(out, width))
+    width, height = longest_run(out), min(height, 4)
+    runs = runs_of(source.transposed(), height), runs_of(out, width)
+    return _PackTiles(width, height, {8: 4, 1: 32}.get(width, 16), *runs)
 
 
 def _finish(step: Finish) -> Launch:

@@ -51,7 +51,10 @@ def usual_strides(result: Strided) -> tuple[int, ...]:
     """With the usual strides on axes of size 1, which some frameworks look at."""
     if all(result.strides):
         return result.strides
-    usual = dense_strides(result.shape)
+    shape, usual = result.shape, dense_strides(result.shape)
+    if any(result.strides[2:]) and result.strides[1] == 1:  # channels last
+        first, *pixels, _ = dense_strides((shape[0], *shape[2:], shape[1]))
+        usual = (first, 1, *pixels)
     return tuple(step or dense for step, dense in zip(result.strides, usual, strict=True))
 
 

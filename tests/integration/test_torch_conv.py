@@ -217,12 +217,15 @@ class Doubling(nn.Conv2d):
 
 
 def test_convert_takes_some_kinds_and_says_nothing_of_the_rest():
-    taken = [nn.Conv2d(3, 8, 4, 4), nn.Conv2d(3, 8, 7, 2, 3), nn.Conv3d(8, 8, 2, 2), Named(3, 8, 2)]
-    taken += [nn.Conv1d(64, 8, 3), nn.Conv1d(1, 8, 10, 5)]
-    left = [nn.Conv2d(64, 64, 3), nn.Conv2d(3, 8, 1), nn.Conv1d(64, 8, 1), nn.Conv1d(32, 8, 3)]
-    left += [nn.Conv1d(64, 8, 3, groups=2), nn.Conv2d(3, 8, 3, padding_mode="reflect")]
-    left += [nn.ConvTranspose2d(3, 8, 2), nn.LazyConv2d(8, 3), Doubling(3, 8, 2)]
-    model = nn.ModuleList([*taken, *left, nn.Conv2d(3, 8, 4, 4)])
+    taken = [nn.Conv2d(96, 32, 2, 2), nn.Conv2d(3, 32, 7, 2, 3), nn.Conv3d(3, 32, 2, 2)]
+    taken += [nn.Conv1d(80, 32, 3), nn.Conv1d(1, 32, 10, 5), Named(3, 32, 2)]
+    taken += [nn.Conv2d(64, 32, 3, padding="same"), nn.Conv2d(128, 32, 3, 2, 1)]
+    left = [nn.Conv2d(96, 32, 3), nn.Conv2d(3, 32, 1), nn.Conv1d(64, 32, 1), nn.Conv1d(32, 32, 3)]
+    left += [nn.Conv2d(64, 3, 3), nn.Conv3d(64, 32, 3), nn.Conv2d(64, 32, 3, padding=3)]
+    left += [nn.Conv1d(64, 32, 20, 10), nn.Conv2d(64, 32, 3, dilation=64)]
+    left += [nn.Conv1d(128, 32, 3, groups=2), nn.Conv2d(3, 32, 3, padding_mode="reflect")]
+    left += [nn.ConvTranspose2d(3, 32, 2), nn.LazyConv2d(32, 3), Doubling(3, 32, 2)]
+    model = nn.ModuleList([*taken, *left, nn.Conv2d(3, 32, 4, 4)])
     kinds = [type(layer) for layer in model]
     ltt.convert(ltt.convert(model, skip=str(len(model) - 1)), skip=str(len(model) - 1))
     assert [layer for layer in model if isinstance(layer, Conv)] == taken
@@ -230,11 +233,11 @@ def test_convert_takes_some_kinds_and_says_nothing_of_the_rest():
 
 
 def stem(device="cpu", dtype=HALF):
-    return nn.Conv2d(8, 16, 3, padding=1, device=device, dtype=dtype)
+    return nn.Conv2d(4, 32, 3, padding=1, device=device, dtype=dtype)
 
 
 def images(device="cpu", dtype=HALF):
-    return normal(2, 8, 6, 6, device=device, dtype=dtype)
+    return normal(2, 4, 6, 6, device=device, dtype=dtype)
 
 
 @on_each_device
@@ -257,7 +260,7 @@ def test_a_converted_layer_keeps_its_state_results_and_training(device, calls):
 @on_each_device
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_results_have_the_strides_of_torchs_layer(device, rank, calls):
-    original = getattr(nn, f"Conv{rank}d")(8, 16, 2, 2, device=device, dtype=HALF)
+    original = getattr(nn, f"Conv{rank}d")(8, 32, 2, 2, device=device, dtype=HALF)
     layouts = torch.Tensor.contiguous, stored_last
     for lay_out_weight, lay_out_x, batch in itertools.product(layouts, layouts, [(2,), ()]):
         original.weight.data = lay_out_weight(original.weight.data)
@@ -284,7 +287,7 @@ def test_results_have_the_strides_of_torchs_layer(device, rank, calls):
 @pytest.mark.parametrize(("channels", "shape"), [(1, (2, 1, 4, 4)), (8, (1, 8, 2, 4))])
 @torch.no_grad()
 def test_axes_of_one_element_keep_a_model_channels_last(device, channels, shape, calls):
-    layer = nn.Conv2d(channels, 16, 2, 2, device=device, dtype=HALF)
+    layer = nn.Conv2d(channels, 32, 2, 2, device=device, dtype=HALF)
     layer = ltt.convert(layer.to(memory_format=torch.channels_last))
     result = layer(stored_last(normal(*shape, device=device, dtype=HALF)))
     assert result.stride() == torch.empty(result.shape, memory_format=torch.channels_last).stride()
@@ -315,7 +318,7 @@ def test_inductor_finds_the_strides_that_it_expects(device, calls):
 )
 @torch.no_grad()
 def test_a_trace_records_the_call(trace, calls):
-    layer, x = ltt.convert(stem()), normal(5, 8, 6, 6, device="cpu", dtype=HALF)
+    layer, x = ltt.convert(stem()), normal(5, 4, 6, 6, device="cpu", dtype=HALF)
     traced = trace(layer, images())
     calls.clear()
     assert_same(traced(x), layer(x))
@@ -369,7 +372,7 @@ def test_a_customised_layer_is_reported_and_a_later_change_is_followed(change, r
 
 
 def test_a_model_of_convolutions_alone_is_no_error():
-    taken, left = nn.Sequential(stem()), nn.Sequential(nn.Conv2d(64, 64, 3))
+    taken, left = nn.Sequential(stem()), nn.Sequential(nn.Conv2d(64, 64, 1))
     with pytest.warns(UserWarning, match="does not quantize convolutions"):
         ltt.convert(taken, "int8")
     with pytest.warns(UserWarning, match="no convolution that it runs faster"):

@@ -243,7 +243,7 @@ def test_skip_takes_names_and_patterns():
 
 def test_the_warning_counts_weights_of_any_class_but_embeddings_and_other_convolutions():
     model = nn.Sequential(nn.Embedding(999, 8), nn.Linear(30, 10), nn.Bilinear(5, 2, 10))
-    model.append(nn.Conv2d(64, 64, 3)).half()
+    model.append(nn.Conv2d(192, 192, 1)).half()
     with pytest.warns(UserWarning, match=r"0 of 1 .* 25.0% of the weights.*\n.*Bilinear.*: 2$"):
         ltt.convert(model, "int4")
 

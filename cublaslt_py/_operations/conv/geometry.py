@@ -22,7 +22,7 @@ def axes_of(pixels: Shape, taps: Shape, options: Any, shapes: str) -> tuple[Axis
     if any(span > n for span, n in zip(spans, padded, strict=True)):
         raise ArgumentError(
             f"{shapes}, so the filter spans {spans} with its dilation, which is larger than the "
-            f"padded input's {padded}. Add padding, or check channels_last."
+            f"padded input's {padded}. Add padding, or check the order of the axes."
         )
 
     def axis(i: int) -> Axis:

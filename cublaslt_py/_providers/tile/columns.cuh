@@ -15,7 +15,8 @@ __device__ Run in_image(const Arguments& in, Run run) {
 // How an outbox keeps and sends such results. A thread sends one run of tokens for many columns.
 class ColumnSender {
   static constexpr int RUN = BY_COLUMNS ? COLUMN_RUN : 8, RUNS = TOKENS / RUN;
-  static constexpr int OWN = (RUNS + 127) / 128;
+  static constexpr int OWN = (RUNS + 127) / 128, ACROSS = 128 * OWN / RUNS;
+  static constexpr int AT_ONCE = 4;  // so that waits for shared memory overlap
 
   Out* starts[OWN] = {};  // null for tokens that do not exist
 
@@ -23,7 +24,7 @@ class ColumnSender {
   __device__ static uint32 line(int i) { return (threadIdx.x % 128 + 128 * i) / RUNS; }
 
  public:
-  static constexpr int LINES = 128 * OWN / RUNS;  // columns that are written at once
+  static constexpr int LINES = ACROSS * AT_ONCE;  // columns that are written at once
 
   // Eight tokens lie together. Each eight has its columns in another order, to spread the banks.
   __device__ static uint8* place(uint8* results, uint32 token, uint32 column) {
@@ -37,18 +38,22 @@ class ColumnSender {
     for (int i = 0; i < OWN; ++i) {
       const Run run = in_image(in, {corner.batch, corner.row + token(i), corner.column});
       Out* const start = in.formula.out.data + in.formula.out.index(run.batch, run.row, run.column);
-      starts[i] = token(i) < tokens && line(i) < LINES ? start : nullptr;
+      starts[i] = token(i) < tokens && line(i) < ACROSS ? start : nullptr;
     }
   }
 
   __device__ void send(uint8* results, uint32 first, uint32 columns, int64 column_stride) const {
+    Packed<Out, RUN> values[AT_ONCE][OWN];
 #pragma unroll
-    for (int i = 0; i < OWN; ++i) {
-      const uint32 column = first + line(i);
-      if (starts[i] == nullptr || column >= columns) continue;
-      Packed<Out, RUN> values;
-      values.load(place(results, token(i), column));
-      values.store(starts[i] + column * column_stride);
+    for (int j = 0; j < AT_ONCE * OWN; ++j) {
+      const uint32 column = min(first + j / OWN * ACROSS + line(j % OWN), GROUP_COLUMNS - 1U);
+      values[j / OWN][j % OWN].load(place(results, token(j % OWN), column));
+    }
+#pragma unroll
+    for (int j = 0; j < AT_ONCE * OWN; ++j) {
+      const uint32 column = first + j / OWN * ACROSS + line(j % OWN);
+      Out* const start = starts[j % OWN];
+      if (start && column < columns) values[j / OWN][j % OWN].store(start + column * column_stride);
     }
   }
 };

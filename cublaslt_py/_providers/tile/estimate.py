@@ -12,6 +12,7 @@ from .settings import settings_for
 Array = NDArray[np.float64]
 
 _USABLE_BY_LARGE_CLUSTERS = 0.88  # of the multiprocessors; pairs are always at hand
+_WINDOW_CYCLES = 1.25  # more, for each 128 bytes that the copy engine takes from a window
 
 
 class Costs(NamedTuple):
@@ -102,11 +103,14 @@ def _block(form: Form, cost: Costs) -> _Block:
     own = (cost.own_product * products + cost.own_decoding * decoding + scaling) / groups
     own += cost.chunk * step / chunk
 
+    loads = (step * tokens * form.x.bits / 8 + 64 * count * row_bytes) * cost.cached_byte
+    loads += step * form.x.bits / 1024 * tokens / share * _WINDOW_CYCLES * form.windows
+
     starting = cost.tile + cost.split * (split > 1) + cost.part * split + cost.sharing * (share - 1)
     written = np.where(persistent, cost.kept, cost.stored) + cost.added * (split > 1) / split**0.5
     return _Block(
         work=_norm(cost.work_power, products, decoding) + count * cost.step,
-        loads=(step * tokens * form.x.bits / 8 + 64 * count * row_bytes) * cost.cached_byte,
+        loads=loads,
         waits=_norm(4, own, cost.copy / (stages - 2), cost.factor_read * bool(form.row_words)),
         weight_bytes=64 * count * row_bytes,
         slowness=1 + cost.short_rows * (row_bytes < 128) + cost.shortest_rows * (row_bytes < 64),

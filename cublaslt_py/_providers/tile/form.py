@@ -50,7 +50,8 @@ class Form(NamedTuple):
     scatters: bool = False  # the rows of out
     gathers: bool = False  # and those of x
     may_swap: bool = False  # the roles of tokens and weights in wgmma
-    by_columns: bool = False
+    windows: bool = False  # are the rows of x
+    by_columns: bool = False  # out is written
 
     @staticmethod
     def of(step: Tile, problem: Problem) -> "Form":
@@ -79,9 +80,8 @@ class Form(NamedTuple):
         is_plain = not problem.batch_invariant and x in FP8 and span == LONGEST_SPAN
         may_swap = bool(is_plain and step.scale_a and step.is_in_one_block(128))
         out_bytes = step.out.dtype.bits // 8
-        return Form(
-            x, weights, *scaling, repeats, gated, out_bytes, *routing, may_swap, step.by_columns
-        )
+        windows = bool(step.axes), step.by_columns
+        return Form(x, weights, *scaling, repeats, gated, out_bytes, *routing, may_swap, *windows)
 
     @property
     def decodes(self) -> bool:

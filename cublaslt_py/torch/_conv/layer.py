@@ -32,7 +32,7 @@ class Conv(Adopted):
         device = _is_any_autocast_enabled() and ("cuda" if x.is_cuda else "cpu")
         dtype = autocast_type(x, device) if device else x.dtype
         weight_type = autocast_type(weight, device) if device else weight.dtype
-        if dtype != weight_type or not rule.takes_call(self, x, dtype):
+        if dtype != weight_type or not rule.takes_call(x, dtype):
             return self._conv_forward(x, weight, bias)
 
         stride, padding, dilation, groups = self.stride, self.padding, self.dilation, self.groups

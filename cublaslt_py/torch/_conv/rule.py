@@ -1,6 +1,7 @@
 """Which convolutions convert takes, and which of their calls run here: where that is faster."""
 
 import math
+import operator
 
 import torch
 from torch import Tensor, nn
@@ -8,21 +9,36 @@ from torch import Tensor, nn
 from .._products import HALF_TYPES, capability
 
 _KINDS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_MOST_STEM_CHANNELS = 8
-_LEAST_1D_CHANNELS = 64
+_MOST_STEM_CHANNELS, _LEAST_OUT_CHANNELS = 4, 32
+_STEP_CHANNELS = 64  # that the tile kernel takes from a pixel at once
+_MOST_STRIDE, _MOST_SPAN = 8, 128  # of the copy engine
 
 
 def takes_layer(layer: nn.Module) -> bool:
+    """`benchmarks/conv.py` times layers on both sides of these limits."""
     if not (isinstance(layer, _KINDS) and _keeps_torchs_forward(type(layer))):
         return False
     if layer.groups != 1 or layer.padding_mode != "zeros" or math.prod(layer.kernel_size) == 1:
         return False
-    is_stem = 0 < layer.in_channels <= _MOST_STEM_CHANNELS  # or a patch embedding; lazy ones have 0
-    is_wide_1d = isinstance(layer, nn.Conv1d) and layer.in_channels >= _LEAST_1D_CHANNELS
-    return is_stem or is_wide_1d
+    if not layer.in_channels or layer.out_channels < _LEAST_OUT_CHANNELS:  # a lazy layer has 0
+        return False
+    is_stem = layer.in_channels <= _MOST_STEM_CHANNELS
+    return is_stem or layer.stride == layer.kernel_size or _is_read_in_place(layer)
 
 
-def takes_call(layer: nn.Module, x: Tensor, dtype: torch.dtype) -> bool:
+def _is_read_in_place(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> bool:
+    """And with little waste. In three dimensions that is only level with cuDNN."""
+    spans = [(n - 1) * step + 1 for n, step in zip(layer.kernel_size, layer.dilation, strict=True)]
+    sides = () if isinstance(layer.padding, str) else layer.padding
+    if max(layer.stride) > _MOST_STRIDE or any(map(operator.ge, sides, spans)):
+        return False
+    if isinstance(layer, nn.Conv1d):
+        return layer.in_channels >= _STEP_CHANNELS
+    fills_steps = layer.in_channels % _STEP_CHANNELS == 0
+    return isinstance(layer, nn.Conv2d) and fills_steps and max(spans) <= _MOST_SPAN
+
+
+def takes_call(x: Tensor, dtype: torch.dtype) -> bool:
     """`dtype` is that of both operands, after autocast."""
     return dtype in HALF_TYPES and capability(x) == (9, 0)
 

@@ -92,7 +92,7 @@ def result_layout(x: Tensor, weight: Tensor, given: dict[str, Any]) -> tuple[Sha
         if given.get("torch_order"):
             strides = strides if _torch_puts_channels_last(image, weight) else dense_strides(shape)
         elif is_channels_last(channels_moved(_strided(image.shape, image.stride()), True)):
-            strides = usual_strides(_strided(shape, strides))
+            return shape[missing:], usual_strides(_strided(shape[missing:], strides[missing:]))
         else:
             strides = dense_strides(shape)
     return shape[missing:], strides[missing:]
