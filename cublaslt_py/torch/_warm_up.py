@@ -1,5 +1,6 @@
 """Compiling every kernel that a model's layers will need."""
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 import cublaslt_py as lt
 
 from ._adoption import is_convolution, oriented, weight_names
-from ._conv.layer import Conv
+from ._conv.layer import Conv, convolved
 from ._holder import Holder
 from ._layers import Linear
 from ._products import DIRECT, HALF_TYPES, Calls, float_linear, quantized_linear
@@ -19,11 +20,11 @@ _ROWS = 4
 
 
 @torch.no_grad()
-def warm_up(model: nn.Module) -> None:
+def warm_up(model: nn.Module, /, *inputs: Any, **named_inputs: Any) -> None:
     """Compiles and loads the kernels of every converted layer on a GPU, for any number of rows.
 
-    Call it under the autocast that the model will run in, if any. Convolutions are left out,
-    since their kernels depend on the size of the input.
+    Call it under the autocast that the model will run in, if any. A convolution's kernels depend
+    on the size of its images, so those are warmed only if there are inputs to run the model on.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -34,6 +35,8 @@ def warm_up(model: nn.Module) -> None:
             f"This {type(model).__name__} has no layer of cublaslt_py. Call convert on it first."
         )
     seen: set[Hashable] = set()
+    if inputs or named_inputs:
+        _run_convolutions(model, inputs, named_inputs, _warming(lt.conv, seen))
     functions = [_warming(function, seen) for function in DIRECT[:3]]
     plain = Calls._make([*functions, lambda *_: False])
     quantizing = plain._replace(quantizing_pays=lambda *_: True)
@@ -54,6 +57,21 @@ def _may_be_converted(model: nn.Module) -> bool:
     modules = list(model.modules())
     only_convolutions = any(map(is_convolution, modules)) and not any(map(weight_names, modules))
     return only_convolutions or any(isinstance(module, Conv) for module in modules)
+
+
+def _run_convolutions(
+    model: nn.Module, inputs: Any, named_inputs: Any, warming: Callable[..., Any]
+) -> None:
+    def warm(layer: nn.Module, arguments: Any, options: Any) -> None:
+        (x,) = *arguments, *options.values()
+        if x.is_cuda and x.numel():
+            convolved(layer, x, warming)
+
+    with contextlib.ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, Conv):
+                hooks.enter_context(layer.register_forward_pre_hook(warm, with_kwargs=True))
+        model(*inputs, **named_inputs)
 
 
 def _run_linear(layer: Any, x: Tensor, weight: Tensor, calls: Calls) -> None:

@@ -16,6 +16,7 @@ from torch_support import (
 
 import cublaslt_py as lt
 import cublaslt_py.torch as ltt
+from cublaslt_py._kernels import compiler
 from cublaslt_py.torch._conv import rule
 from cublaslt_py.torch._conv.layer import Conv
 
@@ -380,6 +381,21 @@ def test_a_model_of_convolutions_alone_is_no_error():
     assert ltt.warm_up(taken) is ltt.warm_up(left) is None
     assert isinstance(taken[0], Conv)
     assert taken[0].weight.dtype == HALF
+
+
+@on_each_device
+@torch.no_grad()
+def test_after_warm_up_on_an_example_no_batch_size_loads_a_kernel(device):
+    layers = stem(device), nn.Conv2d(32, 32, 2, 2, device=device, dtype=HALF)
+    model, ran = ltt.convert(nn.Sequential(*layers)), []
+    model.register_forward_hook(lambda *_: ran.append(True))
+    ltt.warm_up(model, input=images(device)[:1])
+    assert ran
+    assert not any(layer._forward_pre_hooks for layer in layers)
+    loaded = len(compiler._loaded)
+    for count in (2, 7, 100, 3000):
+        assert model(normal(count, 4, 6, 6, device=device, dtype=HALF)).isfinite().all()
+    assert len(compiler._loaded) == loaded
 
 
 def test_peft_trains_and_merges_an_adapter(calls):

@@ -1,5 +1,6 @@
 """What convert makes of nn.Conv1d, nn.Conv2d and nn.Conv3d."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -26,28 +27,33 @@ class Conv(Adopted):
         self.__init__(*arguments, **options)
 
     def forward(self: Any, input: Tensor) -> Any:
-        x, (weight, bias) = input, weight_and_bias(self)
-        if self.padding_mode != "zeros" or _is_for_torch_alone(x):
-            return self._conv_forward(x, weight, bias)
-        device = _is_any_autocast_enabled() and ("cuda" if x.is_cuda else "cpu")
-        dtype = autocast_type(x, device) if device else x.dtype
-        weight_type = autocast_type(weight, device) if device else weight.dtype
-        if dtype != weight_type or not rule.takes_call(x, dtype):
-            return self._conv_forward(x, weight, bias)
-
-        stride, padding, dilation, groups = self.stride, self.padding, self.dilation, self.groups
-        if is_traced(x) or (is_grad_enabled() and needs_grad(x, weight, bias)):
-            geometry = geometry_arguments(stride, padding, dilation, groups)
-            return recorded_conv(x, weight, bias, {**geometry, "torch_order": True})
-        if device:
-            x, weight, bias = (autocast(tensor, device) for tensor in (x, weight, bias))
-        return lt.conv(
-            x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups,
-            out=torch_ordered_out(x, weight, stride, padding, dilation),
-        )  # fmt: skip
+        return convolved(self, input, lt.conv)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, by cublaslt_py"
+
+
+def convolved(layer: Any, x: Tensor, direct: Callable[..., Any]) -> Any:
+    """`direct` is lt.conv, or what stands in for it."""
+    weight, bias = weight_and_bias(layer)
+    if layer.padding_mode != "zeros" or _is_for_torch_alone(x):
+        return layer._conv_forward(x, weight, bias)
+    device = _is_any_autocast_enabled() and ("cuda" if x.is_cuda else "cpu")
+    dtype = autocast_type(x, device) if device else x.dtype
+    weight_type = autocast_type(weight, device) if device else weight.dtype
+    if dtype != weight_type or not rule.takes_call(x, dtype):
+        return layer._conv_forward(x, weight, bias)
+
+    stride, padding, dilation, groups = layer.stride, layer.padding, layer.dilation, layer.groups
+    if is_traced(x) or (is_grad_enabled() and needs_grad(x, weight, bias)):
+        geometry = geometry_arguments(stride, padding, dilation, groups)
+        return recorded_conv(x, weight, bias, {**geometry, "torch_order": True})
+    if device:
+        x, weight, bias = (autocast(tensor, device) for tensor in (x, weight, bias))
+    return direct(
+        x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups,
+        out=torch_ordered_out(x, weight, stride, padding, dilation),
+    )  # fmt: skip
 
 
 def _is_for_torch_alone(x: Any) -> bool:
