@@ -63,7 +63,7 @@ def _run_convolutions(
     model: nn.Module, inputs: Any, named_inputs: Any, warming: Callable[..., Any]
 ) -> None:
     def warm(layer: nn.Module, arguments: Any, options: Any) -> None:
-        (x,) = *arguments, *options.values()
+        x = arguments[0] if arguments else options["input"]
         if x.is_cuda and x.numel():
             convolved(layer, x, warming)
 
