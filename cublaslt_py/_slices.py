@@ -89,8 +89,9 @@ def _fitting(add: AddSteps, problem: Problem, base: int, most: int) -> Iterator[
     add(problem, whole)
     total, weights = whole.scratch_bytes - base, 0
     if total > most // 2:
-        packs = (x for x in whole.steps if isinstance(x, Pack) and x.source.slot == problem.b.slot)
-        weights = sum(pack.out.span_bytes for pack in packs)
+        packs = (x for x in whole.steps if isinstance(x, Pack))
+        start = problem.b.slot, problem.b.offset  # both operands may be in scratch
+        weights = sum(x.out.span_bytes for x in packs if (x.source.slot, x.source.offset) == start)
     too_wide = weights > most // 2
     if total <= most and not too_wide:
         yield whole

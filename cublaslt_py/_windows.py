@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from ._model.dtypes import INT4, INT8, UINT4, UINT8, DType
+from ._model.dtypes import DType
 from ._model.steps import Multiply, Pack, Recipe, Unfold
 from ._model.strided import VECTOR_BYTES, Strided, round_up
-from ._model.windows import Axis, ConvProblem, Windows, by_pixels, has_columns, is_channels_last
+from ._model.windows import Axis, ConvProblem, Windows, by_pixels, has_columns
 
 _SMALL_WEIGHT_BYTES = 32 << 20  # a larger weight is unfolded only if no product can read it
 
@@ -36,32 +36,41 @@ def around_product(problem: ConvProblem, in_place: bool, base: int = 0) -> Recip
 def _as_pixels(problem: ConvProblem, recipe: Recipe) -> tuple[Strided, Strided]:
     a, b, reason = problem.a, problem.b, "the copy engine needs {}'s channels dense and aligned"
     taps = by_pixels(b)
-    if not (taps and _has_dense_channels(taps)):
+    if not (taps and _is_dense_and_aligned(taps)):
         pixels = Windows(b, tuple(map(Axis, b.shape[1:-1])))
-        copy = _unfold(reason.format("b"), pixels, _storable(b, a), b.columns, recipe)
+        copy = _unfold(
+            reason.format("b"), pixels, problem.copy_of_b(b.columns).dtype, b.columns, recipe
+        )
         b = copy.first_matrix().split(0, b.shape[:-1])
-    return (a if _has_dense_channels(a) else _copied(reason.format("a"), a, recipe)), b
+    return (a if _is_dense_and_aligned(a) else _copied(reason.format("a"), a, recipe)), b
 
 
 def _unfolded(problem: ConvProblem, recipe: Recipe) -> tuple[Strided, Strided]:
-    """(groups, M, K) and (N, K). K follows the order of a's memory, and is padded to 16 bytes."""
-    a, b, k = problem.a, problem.b, problem.k
-    filters = Windows(b, tuple(Axis(1, x.taps) for x in problem.axes), 1, not is_channels_last(a))
-    if b.size * b.dtype.itemsize <= _SMALL_WEIGHT_BYTES:
+    """(groups, M, K) and (N, K). K follows the order of a's memory, and is padded to 16 bytes.
+
+    A provider is chosen for the whole, so every part gets the same b, and an aligned a.
+    """
+    b, k, copy = problem.b, problem.k, problem.copy_of_b(problem.k)
+    filters = Windows(b, tuple(Axis(1, x.taps) for x in problem.axes), 1, not problem.stored_last)
+    if copy.span_bytes <= _SMALL_WEIGHT_BYTES:
         k = round_up(k, 8 * VECTOR_BYTES // b.dtype.bits)
     elif not filters.as_rows():
         filters = replace(filters, channels_first=not filters.channels_first)
-    weights = _rows("b's taps and channels take the order of a's", filters, k, a, recipe)
-    windows = Windows(a, problem.axes, problem.groups, filters.channels_first)
-    return _rows("each window becomes a row", windows, k, a, recipe), weights.first_matrix()
+    weights = filters.as_rows() if k == problem.k else None
+    reason = "b's taps and channels take the order of a's"
+    weights = by_pixels(weights) if weights else _unfold(reason, filters, copy.dtype, k, recipe)
+    assert weights
+    windows = Windows(problem.a, problem.axes, problem.groups, filters.channels_first)
+    return _rows(windows, k, recipe), weights.first_matrix()
 
 
-def _rows(reason: str, windows: Windows, k: int, a: Strided, recipe: Recipe) -> Strided:
-    view, image = windows.as_rows() if k == windows.k else None, windows.image
+def _rows(windows: Windows, k: int, recipe: Recipe) -> Strided:
+    view, reason = windows.as_rows() if k == windows.k else None, "each window becomes a row"
     if view is None:
-        return _unfold(reason, windows, _storable(image, a), k, recipe)
+        return _unfold(reason, windows, windows.image.dtype, k, recipe)
     rows = by_pixels(view)
-    rows = rows or by_pixels(_copied(reason, view, recipe))
+    if not (rows and _is_dense_and_aligned(rows)):
+        rows = by_pixels(_copied(reason, view, recipe))
     assert rows
     return rows
 
@@ -73,18 +82,13 @@ def _unfold(reason: str, windows: Windows, dtype: DType, k: int, recipe: Recipe)
     return out.sliced(-1, 0, k)
 
 
-def _storable(array: Strided, a: Strided) -> DType:
-    """A type that holds its values in whole bytes."""
-    wider = {INT4: INT8, UINT4: UINT8}.get(array.dtype, a.dtype)
-    return wider if array.dtype.bits == 4 else array.dtype
-
-
 def _has_rows(array: Strided) -> bool:
     rows = array.flattened(2)
     return rows is not None and rows.strides[-1] in (0, 1)
 
 
-def _has_dense_channels(image: Strided) -> bool:
+def _is_dense_and_aligned(image: Strided) -> bool:
+    """Along its last axis, and with no axis that is reversed or repeated."""
     steps = (step for n, step in zip(image.shape, image.strides, strict=True) if n > 1)
     return image.strides[-1] == 1 and min(steps) > 0 and image.row_alignment >= VECTOR_BYTES
 

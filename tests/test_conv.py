@@ -263,3 +263,14 @@ def test_windows_are_taken_in_parts(backend, inputs, monkeypatch, shape, groups,
     _native.forget_plans()
     assert sum(kind in ("tile", "gemm", "decode") for kind in backend.kinds) > 2
     assert backend.scratch_bytes <= bound
+
+
+def test_every_part_gets_operands_that_its_provider_can_read(backend, inputs, monkeypatch):
+    """A part with one pixel looks as if its channels came first, as the unaligned weight's do."""
+    monkeypatch.setattr(_slices, "MOST_BYTES", 56 << 10)
+    _native.forget_plans()
+    x = in_memory(inputs.values((1, 64, 2, 1), "bf16"), "last")
+    weight = in_memory(inputs.values((64, 64, 1, 3), "int8"), "first", offset=1)
+    check(backend, x=x, weight=weight, padding=(0, 300), others=False)
+    _native.forget_plans()
+    assert backend.kinds.count("unfold") > 2

@@ -9,7 +9,7 @@ import cublaslt_py as lt
 from cublaslt_py import _slices
 from cublaslt_py._kernels import compiler
 from cublaslt_py._model.arguments import Arguments
-from cublaslt_py._model.dtypes import BFLOAT16
+from cublaslt_py._model.dtypes import parse
 from cublaslt_py._model.strided import Strided
 from cublaslt_py._operations.conv import CONV
 
@@ -80,26 +80,39 @@ def test_torch_sees_that_order_too(torch, device, height):
     assert result.stride() == torch.empty(result.shape, memory_format=torch.channels_last).stride()
 
 
+def recipe_for(card, x, weight, types=("bf16", "bf16"), **options):
+    operands = zip("ab", types, (x, weight), strict=True)
+    arrays = {slot: Strided.dense(slot, parse(name, slot), shape) for slot, name, shape in operands}
+    problem = CONV.describe(CONV.options(padding="same", **options), Arguments(0, arrays))
+    return planned(CONV, problem, CARDS[card])[0]
+
+
 @pytest.mark.parametrize("card", ["hopper", "turing"])
 @pytest.mark.parametrize(
-    ("x", "weight", "groups"),
+    ("x", "weight", "options"),
     [
-        ((512, 3, 224, 224), (64, 3, 7, 7), 1),
-        ((1, 128, 2048, 2048), (128, 128, 3, 3), 1),
-        ((1, 64, 20_000_000), (64, 64, 3), 1),
-        ((64, 512, 56, 56), (512, 1, 3, 3), 512),
-        ((2, 2560, 64, 64), (1280, 2560, 3, 3), 1),
-        ((4, 8192, 8, 8), (8192, 8192, 3, 3), 1),
+        ((512, 3, 224, 224), (64, 3, 7, 7), {}),
+        ((1, 128, 2048, 2048), (128, 128, 3, 3), {}),
+        ((1, 64, 20_000_000), (64, 64, 3), {}),
+        ((64, 512, 56, 56), (512, 1, 3, 3), {"groups": 512}),
+        ((2, 2560, 64, 64), (1280, 2560, 3, 3), {}),
+        ((4, 8192, 8, 8), (8192, 8192, 3, 3), {}),
+        ((8, 3200, 64, 64), (3200, 3200, 3, 3), {"types": ("bf16", "fp4")}),
     ],
     ids=str,
 )
-def test_scratch_is_bounded(card, x, weight, groups):
-    arrays = {
-        slot: Strided.dense(slot, BFLOAT16, shape) for slot, shape in (("a", x), ("b", weight))
-    }
-    options = CONV.options(padding="same", groups=groups, epilogue="silu")
-    recipe, _ = planned(CONV, CONV.describe(options, Arguments(0, arrays)), CARDS[card])
+def test_scratch_is_bounded(card, x, weight, options):
+    recipe = recipe_for(card, x, weight, epilogue="silu", **options)
     assert 0 < recipe.scratch_bytes <= _slices.MOST_BYTES
+
+
+def test_many_images_are_summed_as_one_is_where_the_operands_are_widened():
+    def sizes(images):
+        shapes = (images, 3, 224, 224), (64, 3, 7, 7)
+        steps = recipe_for("ampere", *shapes, ("fp8", "fp8"), batch_invariant=True).steps
+        return {step.b.shape for step in steps if step.kind == "gemm"}
+
+    assert sizes(32) == sizes(1) == {(64, 160)}
 
 
 def integers(torch, *shape):

@@ -91,7 +91,7 @@ def test_the_sizes_that_warm_up_tries_meet_every_kernel(card, example, call):
     ("pixels", "channels", "taps", "last"),
     [
         ((14, 14), 256, 3, True),
-        ((7, 7), 64, 1, False),
+        ((57, 28), 64, 1, False),
         ((99,), 80, 3, False),
         ((64, 64), 3, 7, True),
     ],
@@ -105,6 +105,8 @@ def test_those_that_it_tries_for_a_convolution_do_too(card, example, pixels, cha
 
     def problem(images):
         arrays = image("a", images, pixels), image("b", 256, [taps] * len(pixels))
+        if taps == 1:  # an addend that all images share
+            arrays += (array("addend", "bf16", 256, 1, 1),)
         given = Arguments(0, {x.slot: x for x in arrays})
         return CONV.describe(CONV.options(padding="same"), given)
 

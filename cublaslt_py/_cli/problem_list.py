@@ -6,7 +6,7 @@ import difflib
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,11 @@ _TOTAL = re.compile(r"(grand |sub-?)?totals?( \(.*\))?:?", re.IGNORECASE)
 _LAST_TOTAL = re.compile(r"(sum|average|mean):?", re.IGNORECASE)  # elsewhere, these may be names
 
 
-def read_problem_list(path: Path) -> Iterator[dict[str, Any]]:
-    """The filled cells of each row, by column, with the row's place under "source"."""
+def read_problem_list(path: Path, flags: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+    """The filled cells of each row, by column, with the row's place under "source".
+
+    `flags` are the options that the command line gives.
+    """
     rows = list(itertools.islice(_filled_rows(path), MAX_CASES + 2))
     if len(rows) - 1 > MAX_CASES:
         raise ArgumentError(TOO_MANY)
@@ -34,7 +37,7 @@ def read_problem_list(path: Path) -> Iterator[dict[str, Any]]:
     for source, cells in rows:
         try:
             if not columns:
-                columns = _header(cells, [row for _, row in rows[1:]])
+                columns = _header(cells, [row for _, row in rows[1:]], flags)
             elif _is_total(columns, cells, last=len(rows) > 2 and cells is rows[-1][1]):
                 note(f"{source} is a summary, and is skipped.")
             else:
@@ -73,7 +76,7 @@ def _filled_rows(path: Path) -> Iterator[tuple[str, list[str]]]:
             yield source, cells
 
 
-def _header(cells: list[str], rows: list[list[str]]) -> list[str]:
+def _header(cells: list[str], rows: list[list[str]], flags: Collection[str]) -> list[str]:
     if len(cells) > _MAX_COLUMNS:
         raise ArgumentError(
             f"the header has {len(cells):,} columns, and the limit is {_MAX_COLUMNS:,}. "
@@ -85,7 +88,8 @@ def _header(cells: list[str], rows: list[list[str]]) -> list[str]:
             f"the first row that is no # comment must name columns, out of {', '.join(_COLUMNS)}."
         )
     # A list of products may keep a stride or a kernel's name for its own purposes.
-    only_products = "image_size" not in columns and not set("mnk").isdisjoint(columns)
+    given = {*columns, *flags}
+    only_products = given >= set("mnk") and not given >= {"image_size", "kernel_size"}
     known = PRODUCT_OPTIONS if only_products else OPTIONS
     unused = [name for name in known if name not in columns]
     for index, (cell, column) in enumerate(zip(cells, columns, strict=True)):

@@ -38,7 +38,9 @@ def select_cases(options: Namespace) -> list[Case]:
             "Give --m, --n and --k; or --image-size, --in-channels, --out-channels and "
             "--kernel-size; or --problems; or --model."
         )
-    cases = expand(read_problem_list(options.problems) if options.problems else [{}], sweeps)
+    cases = expand(
+        read_problem_list(options.problems, sweeps) if options.problems else [{}], sweeps
+    )
     if not cases:
         raise ArgumentError(f"{options.problems} has no problems. It needs a header, then rows.")
     return cases

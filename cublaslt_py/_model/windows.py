@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
+from .dtypes import INT4, INT8, UINT4, UINT8
 from .problem import Problem
 from .scales import Scale, fit
-from .strided import VECTOR_BYTES, Shape, Strided, dense_strides
+from .strided import VECTOR_BYTES, Shape, Strided, dense_strides, round_up
 
 
 class Axis(NamedTuple):
@@ -113,6 +115,7 @@ class ConvProblem(Problem):
     groups: int
     result: Strided  # a new one, with the caller's axes
     channels_last: bool  # among those
+    stored_last: bool  # is_channels_last(a), which a part with a side of 1 no longer shows
 
     @property
     def m(self) -> int:
@@ -148,15 +151,26 @@ class ConvProblem(Problem):
     def simplified(self) -> ConvProblem:
         return self
 
-    def with_images(self, count: int) -> ConvProblem:
-        """The same call on another batch. One image is taken to be followed closely by the next."""
+    def with_images(self, count: int) -> Iterator[ConvProblem]:
+        """The same call on another batch. One image does not show whether all share the addend."""
 
         def resized(x: Strided) -> Strided:
             step = x.strides[0] if x.shape[0] > 1 else x.reach[1]
             return x.reshaped((count, *x.shape[1:]), (step, *x.strides[1:]))
 
-        addend = self.addend and resized(self.addend)
-        return replace(self, a=resized(self.a), out=resized(self.out), addend=addend)
+        addends = [self.addend and resized(self.addend)]
+        if self.addend and self.addend.shape[0] == 1:
+            addends.append(self.addend.broadcast((count, *self.addend.shape[1:])))
+        for addend in addends:
+            yield replace(self, a=resized(self.a), out=resized(self.out), addend=addend)
+
+    def copy_of_b(self, k: int) -> Strided:
+        """The layout of b with rows of `k` values, in whole bytes and padded to 16."""
+        dtype = self.b.dtype
+        if dtype.bits == 4:
+            dtype = {INT4: INT8, UINT4: UINT8}.get(dtype, self.a.dtype)
+        columns = round_up(k, max(VECTOR_BYTES // dtype.itemsize, 1))
+        return Strided.dense("b", dtype, (self.b.size // k, columns))
 
     def part(self, axis: int, start: int, stop: int) -> ConvProblem:
         """For that stretch of an axis of out, with only the pixels that it reads."""

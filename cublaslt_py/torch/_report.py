@@ -21,7 +21,8 @@ class Report:
         names = {module: name or "the model" for name, module in self._model.named_modules()}
         layers = [module for module in names if is_layer(module)]
         # A convolution of another kind stays with torch on purpose, so it is not passed over.
-        aside = self._skipped | {x for x in names if is_convolution(x) and not is_layer(x)}
+        left = (x for x in names if is_convolution(x) and not is_layer(x))
+        aside = self._skipped | {part for x in left for part in x.modules()}
         sizes = {x: size for x, size in _sizes(self._model).items() if x not in aside}
         others = {
             module: f"left alone (a {type(module).__name__} is no kind of layer that it runs)"

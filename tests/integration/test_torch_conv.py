@@ -226,6 +226,9 @@ def test_convert_takes_some_kinds_and_says_nothing_of_the_rest():
     left += [nn.Conv1d(64, 32, 20, 10), nn.Conv2d(64, 32, 3, dilation=64)]
     left += [nn.Conv1d(128, 32, 3, groups=2), nn.Conv2d(3, 32, 3, padding_mode="reflect")]
     left += [nn.ConvTranspose2d(3, 32, 2), nn.LazyConv2d(32, 3), Doubling(3, 32, 2)]
+    left += [nn.Conv2d(64, 32, 3, dilation=(2,)), nn.Conv2d(64, 32, 3)]
+    left[-1].stride = 2
+    left += [nn.utils.parametrizations.weight_norm(nn.Conv1d(128, 128, 31, groups=2))]
     model = nn.ModuleList([*taken, *left, nn.Conv2d(3, 32, 4, 4)])
     kinds = [type(layer) for layer in model]
     ltt.convert(ltt.convert(model, skip=str(len(model) - 1)), skip=str(len(model) - 1))

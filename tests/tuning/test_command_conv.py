@@ -109,3 +109,7 @@ def test_a_list_of_products_keeps_columns_that_only_a_convolution_has(file, caps
     listed = file("m,n,k,stride,group,kernel\n1,2,3,4096,7,2\n")
     assert cases("--problems", listed) == [Case(m=1, n=2, k=3)]
     assert "'stride' is not an option of a product" in capsys.readouterr().err
+    listed = file("m,n,k,image_size\n1,2,3,224\n")
+    assert cases("--problems", listed) == [Case(m=1, n=2, k=3)]
+    listed = file("dtype,stride\nbf16,64\n")
+    assert cases("--problems", listed, "--m=1", "--n=2", "--k=3") == [Case(m=1, n=2, k=3)]

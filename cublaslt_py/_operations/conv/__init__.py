@@ -21,7 +21,9 @@ def _resized(problem: ConvProblem) -> Iterator[ConvProblem]:
     rows = telling_rows(max(problem.n, problem.k))
     # A group of rows may end between two batch sizes, so the ones on both sides are tried.
     counts = {count for m in rows for count in (m // each, ceil_div(m, each))} | {2}
-    return (problem.with_images(x) for x in sorted(counts) if 0 < x * each <= MAX_EXTENT)
+    for count in sorted(counts):
+        if 0 < count * each <= MAX_EXTENT:
+            yield from problem.with_images(count)
 
 
 _INPUTS = ("a", "b", "bias", "addend", *SCALES, "alpha", "beta", "zero_b")

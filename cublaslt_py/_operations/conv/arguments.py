@@ -110,6 +110,7 @@ def describe(options: Options, given: Arguments) -> ConvProblem:
         groups=groups,
         result=result,
         channels_last=last,
+        stored_last=is_channels_last(a),
     )
 
 

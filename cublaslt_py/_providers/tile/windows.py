@@ -31,7 +31,7 @@ def fits_copy_engine(problem: ConvProblem) -> bool:
         and all(map(fits, axes, a.shape[1:]))
         and problem.groups == 1
         and a.columns * a.dtype.itemsize >= _LEAST_PIXEL_BYTES
-        and b.size * b.dtype.itemsize <= _MOST_WEIGHT_BYTES
+        and problem.copy_of_b(b.columns).span_bytes <= _MOST_WEIGHT_BYTES
     )
 
 

@@ -22,6 +22,9 @@ def takes_layer(layer: nn.Module) -> bool:
         return False
     if not layer.in_channels or layer.out_channels < _LEAST_OUT_CHANNELS:  # a lazy layer has 0
         return False
+    steps = layer.stride, layer.dilation, *[layer.padding] * (not isinstance(layer.padding, str))
+    if not all(isinstance(x, tuple) and len(x) == len(layer.kernel_size) for x in steps):
+        return False  # torch lets a program write these in short
     is_stem = layer.in_channels <= _MOST_STEM_CHANNELS
     return is_stem or layer.stride == layer.kernel_size or _is_read_in_place(layer)
 

@@ -82,7 +82,7 @@ def result_layout(x: Tensor, weight: Tensor, given: dict[str, Any]) -> tuple[Sha
     if any(count < 1 for count in windows):
         raise lt.ArgumentError(
             f"x has shape {tuple(x.shape)} and weight {tuple(weight.shape)}, so the filter is "
-            "larger than the padded input. Add padding, or check channels_last."
+            "larger than the padded input. Add padding, or check the order of the axes."
         )
     n = width(weight_shape(weight, given.get("b_dtype"))[0], given.get("epilogue"))
     shape = (image.shape[0], *windows, n)
