@@ -30,7 +30,7 @@ def takes_layer(layer: nn.Module) -> bool:
 
 
 def _is_read_in_place(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> bool:
-    """And with little waste. In three dimensions that is only level with cuDNN."""
+    """And with little waste. In three dimensions that gains little."""
     spans = [(n - 1) * step + 1 for n, step in zip(layer.kernel_size, layer.dilation, strict=True)]
     sides = () if isinstance(layer.padding, str) else layer.padding
     if max(layer.stride) > _MOST_STRIDE or any(map(operator.ge, sides, spans)):
