@@ -57,7 +57,7 @@ class Plan:
         """Of each provider that can run the product, the most general first."""
         outline, card = self._operation.outline(self.problem), _runtime.card(self.problem.device)
         names = dict.fromkeys(provider.name for provider in reversed(_providers.PROVIDERS))
-        if self.algo and _multiply(outline).problem.batch_invariant:  # no two sum alike
+        if self.algo and outline.multiply.problem.batch_invariant:  # no two sum alike
             names = {self.algo.provider: None}
         offers = (next(_offers(candidates(outline, card, name)), None) for name in names)
         return {default.provider: tables[0] for _, tables, default in filter(None, offers)}
@@ -76,18 +76,13 @@ class Candidate(NamedTuple):
     table_for: Callable[[Step], Table]
 
 
-def _multiply(outline: Recipe) -> Multiply:
-    [multiply] = (step for step in outline.steps if isinstance(step, Multiply))
-    return multiply
-
-
 def candidates(outline: Recipe, card: Card, name: str | None = None) -> Iterator[Candidate]:
     """The default first, or only those of the provider with that name. It needs no GPU."""
-    multiply = _multiply(outline)
+    multiply = outline.multiply
     at, whole = outline.steps.index(multiply), multiply.problem
     plain = whole
     if isinstance(whole, ConvProblem):
-        plain = _multiply(around_product(whole, in_place=False)).problem
+        plain = around_product(whole, in_place=False).multiply.problem
     for provider in _providers.PROVIDERS:
         product = whole if provider.takes_windows else plain
         if isinstance(product, ExpertProblem) and not provider.takes_experts:

@@ -8,7 +8,7 @@ from ._model.dtypes import BFLOAT16, FLOAT32
 from ._model.experts import ExpertProblem
 from ._model.problem import GATES, Problem
 from ._model.scales import WHOLE
-from ._model.steps import Finish, Multiply, Pack, Recipe, Step, Unfold
+from ._model.steps import Finish, Pack, Recipe, Step, Unfold
 from ._model.strided import SCRATCH, Strided, ceil_div
 from ._model.windows import ConvProblem
 from ._native import WORKSPACE_BYTES
@@ -76,7 +76,7 @@ def _by_windows(add: AddSteps, problem: ConvProblem, base: int, in_place: bool) 
         for cut in _cuts(problem.out.shape[axis], count, 1):
             yield from _by_windows(add, problem.part(axis, *cut), base, in_place)
         return
-    [(at, product)] = ((i, x.problem) for i, x in enumerate(steps) if isinstance(x, Multiply))
+    at, product = steps.index(outline.multiply), outline.multiply.problem
     parts = list(_fitting(add, product, end, MOST_BYTES * 2 // 7))
     parts[0].steps[:0] = steps[:at]
     parts[-1].steps += steps[at + 1 :]

@@ -19,7 +19,7 @@ class Arguments:
     numbers: Mapping[str, float | complex] = field(default_factory=dict)
     overlapping: Collection[str] = ()  # the inputs that share memory with out
     starting_at_out: Collection[str] = ()
-    results_take_strides: bool = True
+    strides_scales: bool = True
 
     def require_arrays(self, *needed: str, optional: tuple[str, ...] = ()) -> None:
         for slot in (*needed, *optional):

@@ -141,6 +141,12 @@ class Recipe:
     steps: list[Step] = field(default_factory=list)
     scratch_bytes: int = 0
 
+    @property
+    def multiply(self) -> Multiply:
+        """An outline's one product."""
+        [found] = (step for step in self.steps if isinstance(step, Multiply))
+        return found
+
     def temporary(self, dtype: DType, shape: Shape, padded: bool = True) -> Strided:
         """New scratch in C order. If `padded`, each row starts on a 16-byte boundary."""
         multiple = max(VECTOR_BYTES // dtype.itemsize, 1) if padded else 1

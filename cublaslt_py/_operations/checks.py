@@ -191,6 +191,19 @@ def zero_of(
     return Zero(over_b(values), (), values.dtype.is_integer)
 
 
+def shared_fields(options: Any, given: Arguments) -> dict[str, Any]:
+    """Those of a Problem that mean the same in every product."""
+    return {
+        "device": given.device,
+        "scale_out": one_element(given.arrays.get("scale_out")),
+        "host_factor": given.factors("scale_a", "scale_b", "dq_scale", "alpha"),
+        "host_scale_out": given.factors("scale_out"),
+        "epilogue": options.epilogue,
+        "precision": options.precision,
+        "batch_invariant": bool(options.batch_invariant),
+    }
+
+
 def one_element(values: Strided | None) -> Strided | None:
     if values is None:
         return None

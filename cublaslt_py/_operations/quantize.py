@@ -76,7 +76,7 @@ def _describe(options: Options, given: Arguments) -> Quantization:
     counts = _counts(x.shape, block)
 
     if values is None and number is None:
-        layout = new_scale_layout(x.shape, options.block and block, given.results_take_strides)
+        layout = new_scale_layout(x.shape, options.block and block, given.strides_scales)
         made = Strided("new scale", FLOAT32, *layout)
         scale = Scale(made.broadcast((*x.batch, *counts)), block)
         return Quantization(given.device, x, q.broadcast(x.shape), scale, (q, made))
@@ -169,7 +169,7 @@ def _resized(problem: Quantization) -> Iterator[Quantization]:
             givens = [Arguments(problem.device, {"x": x, "scale": values}) for values in layouts]
         for given, strided in itertools.product(givens, (True, False)):
             options = Options(problem.out.dtype, block)
-            yield _describe(options, replace(given, results_take_strides=strided))
+            yield _describe(options, replace(given, strides_scales=strided))
 
 
 def _parse_block(block: Any) -> tuple[int, int]:

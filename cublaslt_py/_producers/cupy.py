@@ -6,8 +6,8 @@ import sys
 import numpy as np
 
 from .._model.dtypes import BFLOAT16, FP8
-from .._model.strided import Strided, dense_strides
-from .framework import Framework, Result, in_bytes, usual_strides
+from .._model.strided import Strided
+from .framework import Framework, Result, as_ndarray, in_bytes
 
 
 @functools.cache
@@ -20,11 +20,7 @@ def framework() -> Framework:
     def result(result: Strided, _: int | None) -> Result:
         if result.dtype in lacking:
             return in_bytes(result, lambda size: cupy.ndarray((size,), np.uint8))
-        dtype, strides = result.dtype.numpy, usual_strides(result)
-        if strides == dense_strides(result.shape):
-            return Result(functools.partial(cupy.ndarray, result.shape, dtype))
-        size, steps = result.span_bytes, tuple(step * dtype.itemsize for step in strides)
-        return Result(lambda: cupy.ndarray(result.shape, dtype, cupy.cuda.alloc(size), steps))
+        return as_ndarray(result, cupy.ndarray, cupy.cuda.alloc)
 
     return Framework(
         "CuPy",

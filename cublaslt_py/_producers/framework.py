@@ -69,6 +69,15 @@ def in_bytes(
     )
 
 
+def as_ndarray(result: Strided, ndarray: Any, allocate: Callable[[int], Any]) -> Result:
+    """NumPy's or CuPy's. With strides of its own, it is made over bytes from `allocate`."""
+    dtype, strides = result.dtype.numpy, usual_strides(result)
+    if strides == dense_strides(result.shape) or not result.size:
+        return Result(functools.partial(ndarray, result.shape, dtype))
+    size, steps = result.span_bytes, tuple(step * dtype.itemsize for step in strides)
+    return Result(lambda: ndarray(result.shape, dtype, allocate(size), strides=steps))
+
+
 def device_bytes(device: int, size: int) -> Array:
     memory = _native.Memory(device, size)
     start = Array(memory.address, (CUDA, device), False, memory, BARE)
@@ -99,14 +108,11 @@ def _export_numpy(array: NDArray[Any], _: int | None, framework: Framework | Non
     return reinterpreted(start, dtype, shape, strides)
 
 
-def _numpy_result(result: Strided, _: int | None) -> Result:
-    dtype, strides = result.dtype.numpy, usual_strides(result)
-    if strides == dense_strides(result.shape) or not result.size:
-        return Result(functools.partial(np.empty, result.shape, dtype))
-    size, steps = result.span_bytes, tuple(step * dtype.itemsize for step in strides)
-    return Result(lambda: np.ndarray(result.shape, dtype, np.empty(size, np.uint8), 0, steps))
-
-
-NUMPY = Framework("NumPy", _export_numpy, _numpy_result, strides_scales=False)
+NUMPY = Framework(
+    "NumPy",
+    _export_numpy,
+    lambda result, _: as_ndarray(result, np.ndarray, functools.partial(np.empty, dtype=np.uint8)),
+    strides_scales=False,
+)
 # A Tensor's Array names the framework that it came from, and the call goes on with that one.
 BARE = Framework("DLPack", lambda x, _: x._array if isinstance(x, Tensor) else x, own_result)

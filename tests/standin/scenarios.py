@@ -175,6 +175,7 @@ def with_current_stream(stream, values):
             __version__="14",
             ndarray=CupyArray,
             cuda=SimpleNamespace(
+                alloc=None,  # called only for a result with strides of its own
                 get_current_stream=lambda _: SimpleNamespace(ptr=stream),
                 memory=SimpleNamespace(OutOfMemoryError=MemoryError),
             ),

@@ -10,8 +10,8 @@ from ..._model.strided import ceil_div
 from ..._model.windows import ConvProblem
 from ..._native import run
 from .. import Operation
-from ..checks import SCALES, is_number, whole_number
-from ..matmul import outline
+from ..checks import is_number, whole_number
+from ..matmul import MATMUL, outline
 from .arguments import Options, describe
 from .reference import evaluate
 
@@ -26,8 +26,7 @@ def _resized(problem: ConvProblem) -> Iterator[ConvProblem]:
             yield from problem.with_images(count)
 
 
-_INPUTS = ("a", "b", "bias", "addend", *SCALES, "alpha", "beta", "zero_b")
-CONV = Operation(_INPUTS, ("out",), Options, is_number, describe, outline, evaluate, _resized)
+CONV = Operation(MATMUL.inputs, ("out",), Options, is_number, describe, outline, evaluate, _resized)
 
 # fmt: off
 

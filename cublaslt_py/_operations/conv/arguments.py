@@ -20,9 +20,10 @@ from ..checks import (
     one_element,
     out_of,
     result_width,
+    shared_fields,
     zero_of,
 )
-from .geometry import axes_of, is_whole
+from .geometry import axes_of, check_ranks, is_whole
 
 
 class Options(NamedTuple):
@@ -46,12 +47,8 @@ def describe(options: Options, given: Arguments) -> ConvProblem:
     arrays, last = given.arrays, bool(options.channels_last)
     x, weight = arrays["a"], arrays["b"]
     shapes = f"x has shape {x.shape}{' with channels last' * last} and weight {weight.shape}"
+    check_ranks(x.shape, weight.shape)
     rank = len(weight.shape)
-    if not 3 <= rank <= 5 or len(x.shape) not in (rank - 1, rank):
-        raise ArgumentError(
-            f"{shapes}, but weight must be (N, C / groups, *taps) with 1, 2 or 3 axes of taps, and "
-            "x must have channels, as many axes of pixels, and at most one of images."
-        )
     missing = rank - len(x.shape)  # the axis of images
 
     def as_image(array: Strided) -> Strided:
@@ -80,14 +77,14 @@ def describe(options: Options, given: Arguments) -> ConvProblem:
     plain = options.epilogue is None and not (given.numbers or arrays.keys() - {"a", "b", "out"})
     out = out_of(arrays.get("out"), options, as_given(width), a.dtype, plain)
     result = Strided.dense("out", out.dtype, out.shape)
-    if not last and is_channels_last(a):
+    stored_last = is_channels_last(a)
+    if stored_last and not last:
         moved = channels_moved(Strided.dense("out", out.dtype, (images, *windows, width)), False)
         result = moved.reshaped(moved.shape[missing:], moved.strides[missing:])
     out = arrays.get("out", result)
     addend = addend_of(given, as_given(n), a.dtype)
 
     return ConvProblem(
-        device=given.device,
         result_shape=result.shape,
         a=a,
         b=b,
@@ -98,19 +95,14 @@ def describe(options: Options, given: Arguments) -> ConvProblem:
         scale_b=over_b(arrays.get("scale_b")),
         zero_b=zero_of(given, a.dtype, b.dtype, options.whole_zero, over_b),
         dq_scale=one_element(arrays.get("dq_scale")),
-        scale_out=one_element(arrays.get("scale_out")),
-        host_factor=given.factors("scale_a", "scale_b", "dq_scale", "alpha"),
+        **shared_fields(options, given),
         beta=given.factors("beta") if addend else (),
-        host_scale_out=given.factors("scale_out"),
-        epilogue=options.epilogue,
-        precision=options.precision,
-        batch_invariant=bool(options.batch_invariant),
         aliased=is_aliased(given, addend, out),
         axes=axes,
         groups=groups,
         result=result,
         channels_last=last,
-        stored_last=is_channels_last(a),
+        stored_last=stored_last,
     )
 
 

@@ -9,6 +9,15 @@ from ..._model.strided import Shape
 from ..._model.windows import Axis
 
 
+def check_ranks(x: Shape, weight: Shape) -> None:
+    if not 3 <= len(weight) <= 5 or len(x) not in (len(weight) - 1, len(weight)):
+        raise ArgumentError(
+            f"x has shape {x} and weight {weight}, but weight must be (N, C / groups, *taps) with "
+            "1, 2 or 3 axes of taps, and x must have channels, as many axes of pixels, and at most "
+            "one of images."
+        )
+
+
 def axes_of(pixels: Shape, taps: Shape, options: Any, shapes: str) -> tuple[Axis, ...]:
     """`shapes` names those of the call, for an error."""
     strides = _for_each_axis("stride", options.stride, len(taps), 1)
@@ -29,9 +38,8 @@ def axes_of(pixels: Shape, taps: Shape, options: Any, shapes: str) -> tuple[Axis
         """A step that is never taken is 1, so that it sets no two problems apart."""
         windows = (padded[i] - spans[i]) // strides[i] + 1
         steps = strides[i] if windows > 1 else 1, dilations[i] if taps[i] > 1 else 1
-        return Axis(
-            windows, taps[i], *steps, paddings[i] // 2
-        )  # an odd zero goes after, as in torch
+        before = paddings[i] // 2  # an odd zero goes after, as in torch
+        return Axis(windows, taps[i], *steps, before)
 
     return tuple(map(axis, range(len(taps))))
 

@@ -14,9 +14,9 @@ from ..checks import (
     check_options,
     check_term,
     check_types,
-    one_element,
     out_of,
     result_width,
+    shared_fields,
     zero_of,
 )
 
@@ -55,7 +55,6 @@ def describe(routing: str, options: Options, given: Arguments) -> ExpertProblem:
     terms = given.numbers or arrays.keys() - {"a", "b", routing, "out"}
     out = out_of(arrays.get("out"), options, shape, x.dtype, not (options.epilogue or terms))
     return ExpertProblem(
-        device=given.device,
         result_shape=shape,
         a=_by_token(x),
         b=b,
@@ -66,13 +65,8 @@ def describe(routing: str, options: Options, given: Arguments) -> ExpertProblem:
         scale_b=over_b(arrays.get("scale_b")),
         zero_b=zero_of(given, x.dtype, b.dtype, options.whole_zero, over_b),
         dq_scale=_dq_scale(arrays.get("dq_scale"), b.shape[0]),
-        scale_out=one_element(arrays.get("scale_out")),
-        host_factor=given.factors("scale_a", "scale_b", "dq_scale", "alpha"),
+        **shared_fields(options, given),
         beta=(),
-        host_scale_out=given.factors("scale_out"),
-        epilogue=options.epilogue,
-        precision=options.precision,
-        batch_invariant=bool(options.batch_invariant),
         aliased=bool(given.overlapping),
         indices=indices.with_axis(-2 if grouped else -1),
         grouped=grouped,

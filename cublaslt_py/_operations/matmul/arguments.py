@@ -21,6 +21,7 @@ from ..checks import (
     one_element,
     out_of,
     result_width,
+    shared_fields,
     zero_of,
 )
 
@@ -69,7 +70,6 @@ def describe(options: Options, given: Arguments) -> Problem:
     addend = addend and as_matrices(addend)
 
     return Problem(
-        device=given.device,
         result_shape=as_given(width),
         a=a.broadcast((*batch, m, k)),
         b=b.broadcast((*batch, n, k)),
@@ -80,13 +80,8 @@ def describe(options: Options, given: Arguments) -> Problem:
         scale_b=over_b(scale_b),
         zero_b=zero_of(given, a.dtype, b.dtype, options.whole_zero, over_b),
         dq_scale=one_element(arrays.get("dq_scale")),
-        scale_out=one_element(arrays.get("scale_out")),
-        host_factor=given.factors("scale_a", "scale_b", "dq_scale", "alpha"),
+        **shared_fields(options, given),
         beta=given.factors("beta") if addend else (),
-        host_scale_out=given.factors("scale_out"),
-        epilogue=options.epilogue,
-        precision=options.precision,
-        batch_invariant=bool(options.batch_invariant),
         aliased=is_aliased(given, addend, out),
     )
 

@@ -13,7 +13,7 @@ from ..._model.dtypes import UINT8
 from ..._model.strided import Shape, Strided, dense_strides
 from ..._model.windows import Axis, channels_moved, is_channels_last
 from ..._operations.conv.arguments import Options
-from ..._operations.conv.geometry import axes_of, is_whole
+from ..._operations.conv.geometry import axes_of, check_ranks, is_whole
 from ..._producers.framework import usual_strides
 from .._operator import weight_shape, width
 
@@ -47,12 +47,7 @@ def _integer(name: str, value: Any) -> int:
 
 def channel_axis(x: Tensor, weight: Tensor, channels_last: bool) -> int:
     """From the end. A tracer needs the ranks, and the library checks the rest as it runs."""
-    if not 3 <= weight.ndim <= 5 or x.ndim not in (weight.ndim - 1, weight.ndim):
-        raise lt.ArgumentError(
-            f"x has shape {tuple(x.shape)} and weight {tuple(weight.shape)}, but weight must be "
-            "(N, C / groups, *taps) with 1, 2 or 3 axes of taps, and x must have its rank or one "
-            "less."
-        )
+    check_ranks(tuple(x.shape), tuple(weight.shape))
     return -1 if channels_last else 1 - weight.ndim
 
 
