@@ -143,7 +143,7 @@ def compare(title: str, layers: Mapping[str, Layer]) -> list[float]:
     return ratios
 
 
-# Both sides of each limit in convert's rule: the input, the channels, the filter and its stride.
+# Layers that convert takes and leaves: the input, the channels, the filter and its stride.
 KINDS = {
     "patches": [
         ((64, 3, 224, 224), 96, 4, 4),

@@ -15,7 +15,7 @@ _MOST_STRIDE, _MOST_SPAN = 8, 128  # of the copy engine
 
 
 def takes_layer(layer: nn.Module) -> bool:
-    """`benchmarks/conv.py` times layers on both sides of these limits."""
+    """`benchmarks/conv.py` times each kind that it takes, and some that it leaves."""
     if not (isinstance(layer, _KINDS) and _keeps_torchs_forward(type(layer))):
         return False
     if layer.groups != 1 or layer.padding_mode != "zeros" or math.prod(layer.kernel_size) == 1:
