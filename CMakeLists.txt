@@ -36,6 +36,13 @@ pybind11_add_module(_native ${sources})
 target_include_directories(_native PRIVATE native)
 target_include_directories(_native SYSTEM PRIVATE ${cublas_include} ${runtime_include}
   ${nvcc_include} ${cccl_include} ${dlpack_include} "${CMAKE_CURRENT_BINARY_DIR}/generated")
+# Without XLA's header, all works but calls inside jax.jit on a GPU.
+unset(xla_include CACHE)
+find_path(xla_include xla/ffi/api/c_api.h PATHS ${python_path} PATH_SUFFIXES jaxlib/include NO_DEFAULT_PATH)
+if(xla_include)
+  target_include_directories(_native SYSTEM PRIVATE ${xla_include})
+  target_compile_definitions(_native PRIVATE LT_HAS_XLA)
+endif()
 target_compile_options(_native PRIVATE -Wall -Wextra -Wshadow $<$<BOOL:${CUBLASLT_PY_WERROR}>:-Werror>)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _native DESTINATION cublaslt_py)

@@ -1,12 +1,13 @@
 """A call's arguments, from how native code has read them to how an operation sees them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ._errors import ArgumentError
 from ._model import dtypes
 from ._model.arguments import Arguments
+from ._model.dtypes import DType
 from ._model.strided import WIDEST_ALIGNMENT, Strided
 from ._native import Array
 from ._tensor import layout_of, viewed_as
@@ -14,16 +15,18 @@ from ._tensor import layout_of, viewed_as
 Given = Mapping[str, Array | float | complex]  # by slot, in their order
 
 
-def viewed(given: Given, options: Any) -> Given:
-    """An option such as b_dtype views the input that it names, as `view` would."""
+def viewed(
+    given: Mapping[str, Any], options: Any, view: Callable[[Any, DType, str], Any] = viewed_as
+) -> dict[str, Any]:
+    """An option such as b_dtype views the input that it names, as `lt.view` would."""
     changed = dict(given)
     for slot, x in given.items():
         option = f"{slot}_dtype"
         name = getattr(options, option, None)
-        if name is not None and slot != "out" and isinstance(x, Array):
+        if name is not None and slot != "out" and not isinstance(x, float | complex):
             dtype = dtypes.parse(name, option)
             try:
-                changed[slot] = viewed_as(x, dtype, slot)
+                changed[slot] = view(x, dtype, slot)
             except ArgumentError as reason:
                 raise ArgumentError(f"{option} is {dtype}, but {reason}") from None
     return changed

@@ -1,6 +1,9 @@
 """How a call gets its plan, and the other hooks through which native code calls Python."""
 
 import contextlib
+import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from . import _faults, _host, _native, _producers, _runtime, _tuning
@@ -76,12 +79,22 @@ def _explained(
     return error
 
 
+@functools.cache
+def _through_jax() -> Callable[..., Any]:
+    if sys.modules["jax"].__version_info__ < _producers.jax.OLDEST_TRACED:
+        return lambda *_: NotImplemented
+    from ._jax import run
+
+    return run
+
+
 _native.connect(
     classify=_producers.classify,
     stream_handle=_producers.stream_handle,
     start=_runtime.start,
     make_plan=_make_plan,
     call_on_host=_host.call,
+    call_compiled=lambda *arguments: _through_jax()(*arguments),
     allocate_scratch=memory.allocate_scratch,
     status_error=status_error,
     explained=_explained,

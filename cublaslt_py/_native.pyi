@@ -8,7 +8,11 @@ from ._producers import Framework
 
 constants: dict[str, int]
 WORKSPACE_BYTES: int
+MAX_RANK: int
 SCRATCH_SLOT: int
+XLA_ALIGNMENT: int
+XLA_SCRATCH_SLACK: int
+xla_handler: object | None  # a capsule
 
 def run(operation: Any, options: tuple[Any, ...], stream: Any, /, *inputs_and_out: Any) -> Any: ...
 def prepare(operation: Any, options: tuple[Any, ...], stream: Any, /, *inputs_and_out: Any) -> Any:
@@ -25,6 +29,12 @@ def forget_plans() -> None: ...
 def outdate_plans() -> None:
     """Each is made again at its next call, which is then known not to be new."""
 
+def plan_epoch() -> int:
+    """It changes whenever plans are forgotten or outdated."""
+
+def add_xla_call(
+    key: int, programs: dict[int, Program], slots: Sequence[int], numbers: Sequence[complex], /
+) -> None: ...
 def holds_up_shutdown() -> bool: ...
 def trim(device: int, /) -> None: ...
 def stats() -> dict[str, int]: ...

@@ -14,8 +14,8 @@ PACKAGE = Path(lt.__file__).parent
 # From the bottom up. A part imports only from those before it.
 PARTS = """
     _errors _native _status _model _runtime _faults _kernels _providers _operations _windows
-    _slices _plan _neighbours _tensor _arguments _producers _host _tuning _dispatch _preparing _info
-    __init__ torch _cli __main__
+    _slices _plan _neighbours _tensor _arguments _producers _host _tuning _jax _dispatch _preparing
+    _info __init__ torch _cli __main__
 """.split()  # noqa: SIM905
 PROVIDER_NAMES = {provider.name for provider in PROVIDERS}
 

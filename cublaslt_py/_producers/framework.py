@@ -36,6 +36,7 @@ class Framework:
     exchange_api: Any = None  # DLPack's C table, which replaces export and current_stream
     current_stream: Callable[[int], int] | None = None
     takes_stream: bool = False  # export itself orders the array's writers before that stream
+    compiles: bool = False  # a call with one of its arrays goes to the hook call_compiled first
     grad_enabled: Callable[[], bool] | None = None
     check: Callable[[Any], None] | None = None  # refuses an array that lacks its memory
     resolve: Callable[[Any], Any] | None = None  # carries out a lazy conjugation or negation

@@ -1,4 +1,4 @@
-"""JAX's arrays."""
+"""JAX's arrays in calls that XLA does not run: with `stream`, or beside another framework's."""
 
 import functools
 import sys
@@ -8,6 +8,9 @@ from .._model.strided import Strided, round_up
 from .framework import Framework, Result, in_bytes
 from .protocols import export_dlpack
 
+OLDEST_TRACED = (0, 6, 2)
+SHARDING_ADVICE = "Call this inside jax.shard_map, with all of the mesh's axes manual"
+
 
 @functools.cache
 def framework() -> Framework:
@@ -15,9 +18,13 @@ def framework() -> Framework:
 
     def export(array: Any, stream: int | None) -> Any:
         if isinstance(array, jax.core.Tracer):
-            raise ValueError("it is a JAX tracer. Call this outside jax.jit, grad and vmap")
+            raise ValueError(
+                "it is a JAX tracer. Only the products and quantize take those, with JAX "
+                f"{'.'.join(map(str, OLDEST_TRACED))} or newer. In place of lt.view, use b_dtype "
+                "or the array's own .view()"
+            )
         if len(array.devices()) > 1:
-            raise ValueError("it is sharded over several devices. Call this on each shard")
+            raise ValueError(f"it is sharded over several devices. {SHARDING_ADVICE}")
         if stream == -1:  # which JAX refuses
             stream = None
         return export_dlpack(array, stream)
@@ -33,10 +40,20 @@ def framework() -> Framework:
         def allocate(size: int) -> Any:
             # JAX's own memory, as it usually holds most of the GPU. It compiles for each size,
             # so sizes are rounded up by as much as an eighth.
-            return zeros_on(device)(round_up(size, max(1 << size.bit_length() >> 4, 256)), "uint8")
+            rounded = round_up(size, max(1 << size.bit_length() >> 4, 256))
+            with jax.ensure_compile_time_eval():  # the caller may be tracing something else
+                return zeros_on(device)(rounded, "uint8")
 
         if jax.dtypes.canonicalize_dtype(result.dtype.numpy) != result.dtype.numpy:
             return in_bytes(result, allocate)  # 64-bit types are switched off
         return in_bytes(result, allocate, jax.dlpack.from_dlpack)
 
-    return Framework("JAX", export, result, takes_stream=True, immutable=True, strides_scales=False)
+    return Framework(
+        "JAX",
+        export,
+        result,
+        takes_stream=True,
+        compiles=True,
+        immutable=True,
+        strides_scales=False,
+    )

@@ -139,6 +139,13 @@ class Call {
   std::array<py::object, max_slots> allocated_;
 };
 
+bool may_be_compiled(const Operation& operation, PyObject* const* slots) {
+  for (std::size_t slot = 0; slot <= operation.out; ++slot) {
+    if (can_be_compiled(slots[slot], operation.slots[slot].c_str())) return true;
+  }
+  return false;
+}
+
 // METH_FASTCALL and not pybind11's dispatcher, which would take a third of the time to spare.
 template <bool launch>
 PyObject* entry_point(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) {
@@ -150,6 +157,10 @@ PyObject* entry_point(PyObject* /*module*/, PyObject* const* arguments, Py_ssize
     }
     if (py::type::handle_of(arguments[2]).is(hooks().recorder_type)) {
       return vectorcall(arguments[2], arguments, count);
+    }
+    if (launch && may_be_compiled(*operation, arguments + leading_arguments)) {
+      py::object result = steal_or_throw(vectorcall(hooks().call_compiled.ptr(), arguments, count));
+      if (result.ptr() != Py_NotImplemented) return result.release().ptr();
     }
     try {
       return Call(*operation, arguments).perform(launch).release().ptr();

@@ -19,6 +19,7 @@ struct Hooks {
   py::object start;
   py::object make_plan;
   py::object call_on_host;
+  py::object call_compiled;
   py::object allocate_scratch;
   py::object status_error;
   py::object explained;

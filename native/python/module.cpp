@@ -1,9 +1,11 @@
 // The extension's bindings. cublaslt_py/_native.pyi describes them.
+#include <pybind11/complex.h>
 #include <pybind11/stl.h>
 
 #include <optional>
 #include <tuple>
 
+#include "core/xla.h"
 #include "python/call.h"
 #include "python/constants.h"
 #include "python/held.h"
@@ -196,6 +198,18 @@ void bind_programs(py::module_& module) {
       });
 }
 
+void bind_xla(py::module_& module) {
+  module.attr("XLA_ALIGNMENT") = xla_alignment;
+  module.attr("XLA_SCRATCH_SLACK") = xla_scratch_slack;
+  module.attr("xla_handler") = py::none();
+  if (void* handler = xla_handler()) module.attr("xla_handler") = py::capsule(handler);
+  module.def("add_xla_call",
+             [](std::int64_t key, const std::map<int, std::shared_ptr<Program>>& programs,
+                std::vector<std::size_t> slots, const Numbers& numbers) {
+               add_xla_call(key, {{programs.begin(), programs.end()}, std::move(slots), numbers});
+             });
+}
+
 py::dict stats() {
   const Usage used = usage();
   const auto& cache = immortal<PlanCache>();
@@ -215,10 +229,10 @@ std::size_t release() {
 }
 
 void connect(const py::kwargs& given) {
-  hooks() = {given["classify"],     given["stream_handle"], given["start"],
-             given["make_plan"],    given["call_on_host"],  given["allocate_scratch"],
-             given["status_error"], given["explained"],     given["argument_error"],
-             given["recorder_type"]};
+  hooks() = {given["classify"],         given["stream_handle"], given["start"],
+             given["make_plan"],        given["call_on_host"],  given["call_compiled"],
+             given["allocate_scratch"], given["status_error"],  given["explained"],
+             given["argument_error"],   given["recorder_type"]};
 }
 
 }  // namespace
@@ -240,9 +254,11 @@ PYBIND11_MODULE(_native, module) {
   bind_devices(module);
   bind_matmul(module);
   bind_programs(module);
+  bind_xla(module);
 
   module.attr("constants") = constants();
   module.attr("WORKSPACE_BYTES") = workspace_size;
+  module.attr("MAX_RANK") = max_rank;
   module.attr("SCRATCH_SLOT") = scratch_slot;
   module.def("connect", &connect);
   module.def("load_driver", &load_driver);
@@ -251,6 +267,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cublas_version", [] { return api.cublasLtGetVersion(); });
   module.def("forget_plans", [] { immortal<PlanCache>().clear(); });
   module.def("outdate_plans", [] { immortal<PlanCache>().outdate(); });
+  module.def("plan_epoch", [] { return immortal<PlanCache>().epoch(); });
   module.def("holds_up_shutdown", &holds_up_shutdown);
   module.def("trim", [](int ordinal) { Device::get(ordinal).trim(); });
   module.def("stats", &stats);

@@ -104,7 +104,8 @@ const Producer& Producer::of(py::handle framework) {
                 framework.attr("grad_enabled"),
                 framework.attr("check"),
                 framework.attr("resolve"),
-                framework.attr("takes_stream").cast<bool>()};
+                framework.attr("takes_stream").cast<bool>(),
+                framework.attr("compiles").cast<bool>()};
   made.id = static_cast<std::int64_t>(known.size());
   return known.emplace_back(std::move(made));
 }
@@ -212,6 +213,12 @@ void Reader::refuse_gradient(py::handle object, const Producer& producer) {
 py::object Reader::dlpack_stream() const {
   if (stream_ == nullptr) return py::int_(1);
   return !forked_after_start() && is_capturing(stream_) ? py::int_(-1) : from_stream(stream_);
+}
+
+bool can_be_compiled(py::handle object, const char* name) {
+  if (object.is_none()) return false;
+  const Producer* producer = classify(object, name).producer;
+  return producer != nullptr && producer->compiles;
 }
 
 CUstream to_stream(py::handle handle) {

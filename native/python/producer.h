@@ -19,6 +19,7 @@ struct Producer {
   py::object check;
   py::object resolve;
   bool takes_stream;
+  bool compiles;
 
   static const Producer& of(py::handle framework);
   [[nodiscard]] CUstream stream_on(int device) const;
@@ -57,6 +58,9 @@ class Reader {
   CUstream stream_ = nullptr;
   const Producer* without_gradients_ = nullptr;  // known to have grad mode off
 };
+
+// Whether it is an array of a framework that can compile calls into its own programs.
+bool can_be_compiled(py::handle object, const char* name);
 
 CUstream to_stream(py::handle handle);
 py::object from_stream(CUstream stream);

@@ -1,0 +1,119 @@
+"""Calls as part of JAX's programs: with tracers, and eagerly through a cached jit."""
+
+import functools
+from collections.abc import Callable
+from numbers import Number
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.interpreters import ad, batching, mlir
+
+from .. import _native
+from .._errors import ArgumentError, Error
+from .._model import dtypes
+from .._model.strided import Strided
+from .._operations import Operation
+from .._producers import classify
+from . import batches, gradients, lowering
+from .primitive import PRIMITIVE, bind
+
+batching.primitive_batchers[PRIMITIVE] = batches.mapped
+ad.primitive_jvps[PRIMITIVE] = gradients.with_tangents
+mlir.register_lowering(PRIMITIVE, lowering.on_host)
+mlir.register_lowering(PRIMITIVE, lowering.on_gpu, platform="cuda")
+
+# Host numbers are compiled in, so a factor that changes at each call would compile at each call.
+_MOST_SETS_OF_NUMBERS = 64
+_compiled_numbers: set[tuple[Any, ...]] = {()}
+
+
+class _Pattern(NamedTuple):
+    """What the types of a call's arguments say. The first two are positions among its slots."""
+
+    arrays: tuple[int, ...]
+    numbers: tuple[int, ...]
+    traced: bool
+    foreign: bool  # there is an `out`, or an array that is not JAX's
+
+
+def run(operation: Operation, options: tuple[Any, ...], stream: Any, *slots: Any) -> Any:
+    """`_native.run` for a call with a JAX array. NotImplemented leaves the call to DLPack."""
+    pattern = _pattern_of(*map(type, slots))
+    if pattern.traced:
+        _check_traced(operation, stream, slots)
+        return _traced(operation, options, dict(zip(operation.inputs, slots, strict=False)))
+    if pattern.foreign or stream is not None:
+        return NotImplemented
+    numbers = tuple([slots[i] for i in pattern.numbers])
+    if numbers not in _compiled_numbers:
+        if len(_compiled_numbers) > _MOST_SETS_OF_NUMBERS:
+            return NotImplemented
+        _compiled_numbers.add(numbers)
+    try:
+        jitted = _jitted(operation, options, pattern, _native.plan_epoch(), *numbers)
+        return jitted(*[slots[i] for i in pattern.arrays])
+    except (Error, TypeError, ValueError):
+        # DLPack takes some calls that XLA cannot, and refuses the rest in the usual words.
+        return NotImplemented
+
+
+@functools.lru_cache(1024)
+def _pattern_of(*kinds: type) -> _Pattern:
+    given = {i: kind for i, kind in enumerate(kinds) if kind is not type(None)}
+    arrays = tuple(i for i, kind in given.items() if issubclass(kind, jax.Array))
+    numbers = tuple(i for i, kind in given.items() if issubclass(kind, Number | np.number))
+    traced = any(issubclass(kind, jax.core.Tracer) for kind in kinds)
+    foreign = len(kinds) - 1 in given or len(arrays) + len(numbers) < len(given)
+    return _Pattern(arrays, numbers, traced, foreign)
+
+
+@functools.lru_cache(1024, typed=True)
+def _jitted(
+    operation: Operation, options: tuple[Any, ...], pattern: _Pattern, epoch: int, *numbers: Any
+) -> Callable[..., Any]:
+    """A new `epoch` compiles it again, with the tuning results that have come since."""
+    names = [operation.inputs[i] for i in (*pattern.arrays, *pattern.numbers)]
+
+    def cublaslt_py(*arrays: Any) -> Any:
+        return _traced(operation, options, dict(zip(names, (*arrays, *numbers), strict=True)))
+
+    jitted: Callable[..., Any] = jax.jit(cublaslt_py)
+    return jitted
+
+
+def _check_traced(operation: Operation, stream: Any, slots: tuple[Any, ...]) -> None:
+    if slots[-1] is not None:
+        raise ArgumentError("out is given, but a call with JAX tracers has none. Use its result.")
+    if stream is not None:
+        raise ArgumentError("stream is given, but a call with JAX tracers runs on XLA's stream.")
+    for slot, x in zip(operation.inputs, slots, strict=False):
+        if slot in ("alpha", "beta") and isinstance(x, jax.core.Tracer):
+            raise ArgumentError(
+                f"{slot} is a JAX tracer, but must be a host number. Make it a static argument; "
+                "a traced factor of the product goes in dq_scale."
+            )
+
+
+def _traced(operation: Operation, options: tuple[Any, ...], given: dict[str, Any]) -> Any:
+    inputs = {slot: _input(operation, slot, x) for slot, x in given.items() if x is not None}
+    results = bind(operation, operation.options(*options), inputs)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _input(operation: Operation, slot: str, x: Any) -> Any:
+    """A JAX array or a Python number. NumPy's arrays are constants, as they are to JAX."""
+    if isinstance(x, jax.Array):
+        return x
+    if isinstance(x, np.ndarray):
+        described = Strided.dense(slot, dtypes.parse(x.dtype.name, slot), x.shape)
+        if x.size != 1 or not operation.is_number(described, False):
+            return jax.numpy.asarray(x)
+        x = x.reshape(())[()]
+    kind = classify(x, slot)
+    if not isinstance(kind, type):
+        raise ArgumentError(
+            f"{slot} is a {type(x).__name__}, but beside JAX tracers an array must be JAX's or "
+            "NumPy's. jax.dlpack.from_dlpack converts one, and b_dtype stands in for lt.view."
+        )
+    return kind(x)

@@ -1,0 +1,104 @@
+"""Derivatives of matmul and linear. Their products are XLA's, so it can transpose them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from .._errors import NotSupportedError
+from .._model.dtypes import COMPLEXES, FLOATS
+from .._model.problem import GATES
+from .._operations.matmul import MATMUL
+from .primitive import Call, Inputs, bind
+
+_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda x: x,
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "gelu_erf": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+}
+_FACTORS = ("alpha", "dq_scale", "scale_a", "scale_b")
+
+
+def with_tangents(
+    operands: Sequence[Any], tangents: Sequence[Any], *, call: Call
+) -> tuple[list[Any], list[Any]]:
+    inputs, options = call.inputs(operands), call.options
+    problem = call.problem([*map(jax.typeof, operands)])
+    _check(call, problem, inputs)
+    final, pairs = problem.out.dtype.numpy, zip(call.slots, tangents, strict=True)
+    moving = {slot: x for slot, x in pairs if not isinstance(x, ad.Zero)}
+    wide = jnp.result_type(inputs["a"], final, jnp.float32)
+
+    def derived(function: Callable[..., Any], *values: tuple[Any, Any]) -> tuple[Any, Any]:
+        """Of function(inputs, *values), where each value is given with its tangent."""
+        points, changes = zip(
+            ({slot: inputs[slot] for slot in moving}, moving), *values, strict=True
+        )
+        pair: tuple[Any, Any] = jax.jvp(
+            lambda x, *rest: function(inputs | x, *rest), points, changes
+        )
+        return pair
+
+    _, change = derived(functools.partial(_before_epilogue, options, wide))
+    if options.epilogue is None and "scale_out" not in inputs:
+        return bind(MATMUL, options, inputs), [change.astype(final)]
+    # The epilogue's derivative needs its argument, which a fused call does not keep.
+    linear = {slot: x for slot, x in inputs.items() if slot != "scale_out"}
+    (sums,) = bind(MATMUL, options._replace(epilogue=None, out_dtype=wide), linear)
+    result, change = derived(functools.partial(_epilogue, options.epilogue), (sums, change))
+    return [result.astype(final)], [change.astype(final)]
+
+
+def _check(call: Call, problem: Any, inputs: Inputs) -> None:
+    if call.operation is not MATMUL:
+        reason = "only matmul and linear have one"
+    elif odd := [
+        x for x in (problem.a, problem.b, problem.out) if x.dtype not in FLOATS + COMPLEXES
+    ]:
+        reason = f"{odd[0].slot} is {odd[0].dtype}"
+    elif call.options.b_dtype is not None:
+        reason = "b_dtype is given"
+    elif grids := [slot for slot in _FACTORS if jnp.size(inputs.get(slot, 1)) != 1]:
+        reason = f"{grids[0]} has more than one value"
+    else:
+        return
+    raise NotSupportedError(
+        f"This call has no gradient, as {reason}. Pass its arguments through "
+        "jax.lax.stop_gradient, or give it a jax.custom_vjp."
+    )
+
+
+def _before_epilogue(options: Any, wide: Any, inputs: Inputs) -> Any:
+    def operand(slot: str, transposed: bool) -> Any:
+        x = jnp.asarray(inputs[slot])
+        return x.mT if transposed and x.ndim > 1 else x
+
+    a, b = operand("a", options.transpose_a), operand("b", options.transpose_b)
+    # Left to itself, XLA rounds float32 operands to TF32.
+    exact = options.precision == "default" and a.dtype.itemsize > 2
+    x = jnp.matmul(a, b, precision="highest" if exact else "default").astype(wide)
+    x = x * math.prod(_scalar(inputs[slot], wide) for slot in _FACTORS if slot in inputs)
+    if "addend" in inputs and inputs.get("beta") != 0:
+        x = x + inputs.get("beta", 1) * jnp.asarray(inputs["addend"]).astype(wide)
+    if "bias" in inputs:
+        x = x + jnp.reshape(inputs["bias"], (-1,) if b.ndim > 1 else ()).astype(wide)
+    return x
+
+
+def _epilogue(name: str | None, inputs: Inputs, x: Any) -> Any:
+    if name in GATES:
+        gate, x = jnp.split(x, 2, axis=-1)
+        x = _ACTIVATIONS[GATES[name]](gate) * x
+    else:
+        x = _ACTIVATIONS[name](x)
+    return x / _scalar(inputs["scale_out"], x.dtype) if "scale_out" in inputs else x
+
+
+def _scalar(factor: Any, dtype: Any) -> Any:
+    return jnp.asarray(factor, dtype).reshape(())

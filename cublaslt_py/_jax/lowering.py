@@ -1,0 +1,109 @@
+"""What XLA compiles for a call: on a GPU its plan, and elsewhere a call with NumPy's arrays."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+
+from .. import _faults, _native, _runtime, _tuning
+from .._errors import ArgumentError, NotSupportedError
+from .._model.strided import SCRATCH
+from .._plan import Plan, build
+from .._producers.jax import SHARDING_ADVICE
+from .primitive import Call, like
+
+_TARGET = "cublaslt_py"
+
+
+def on_host(context: Any, *operands: Any, call: Call) -> Any:
+    def evaluate(*values: Any) -> tuple[Any, ...]:
+        slots = map(call.inputs(values).get, (*call.operation.inputs, "out"))
+        results = _native.run(call.operation, call.options, None, *slots)
+        return results if isinstance(results, tuple) else (results,)
+
+    _refuse_gathering(context)
+    types = context.avals_in, context.avals_out
+    emitted = mlir.emit_python_callback(
+        context, evaluate, None, list(operands), *types, has_side_effect=False
+    )
+    return emitted[0]
+
+
+def on_gpu(context: Any, *operands: Any, call: Call) -> Any:
+    _refuse_gathering(context)
+    _register_handler()
+    results = context.avals_out
+    if not any(x.size for x in results):  # XLA's graphs cannot hold a call that launches nothing
+        return [mlir.ir_constant(np.empty(x.shape, x.dtype)) for x in results]
+    plans = _plans(call, context.avals_in)
+    programs = {}
+    for device, plan in plans.items():
+        with _native.DeviceScope(device):
+            programs[device] = plan._program()
+    slots, types = [*call.slots, *call.operation.outputs[: len(results)]], list(results)
+    if scratch := max(program.memory_bytes for program in programs.values()):
+        slots.append(SCRATCH)
+        types.append(like(results[0], (scratch + _native.XLA_SCRATCH_SLACK,), np.dtype("uint8")))
+
+    places, numbers = call.operation.places, [0j] * _native.SCRATCH_SLOT
+    for slot, number in call.numbers:
+        numbers[places[slot]] = number
+    key = _key(call, context.avals_in, [*plans.values()], scratch)
+    _native.add_xla_call(key, programs, [places[slot] for slot in slots], numbers)
+    emit = jax.ffi.ffi_lowering(_TARGET)
+    return emit(context.replace(avals_out=types), *operands, plan=np.int64(key))[: len(results)]
+
+
+def _refuse_gathering(context: Any) -> None:
+    """XLA cannot split a custom call, and would gather its operands on every device."""
+    axes = context.module_context.axis_context
+    devices = getattr(axes, "num_devices", 1)
+    if isinstance(axes, mlir.SPMDAxisContext):
+        devices = math.prod(
+            n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes
+        )
+    if devices > 1:
+        raise ArgumentError(
+            f"This function is sharded over {devices} devices, and XLA would gather the operands "
+            f"of a cublaslt_py call on each. {SHARDING_ADVICE}."
+        )
+
+
+@functools.cache
+def _register_handler() -> None:
+    if _native.xla_handler is None:
+        raise NotSupportedError(
+            "cublaslt_py was built without XLA's header, so it cannot run inside jax.jit on a GPU. "
+            "Install jaxlib, and then build it again."
+        )
+    _runtime.start()
+    jax.ffi.register_ffi_target(_TARGET, _native.xla_handler, platform="CUDA")
+
+
+def _plans(call: Call, types: Sequence[Any]) -> dict[int, Plan]:
+    """For every GPU that can run the call: JAX lowers it before it says which will."""
+    plans, refusals, pinned = {}, [], getattr(call.options, "algo", None)
+    for device in (gpu.local_hardware_id for gpu in jax.local_devices(backend="gpu")):
+        with _native.DeviceScope(device):
+            _faults.warn_once(_runtime.card(device), False)
+            try:
+                plan = build(call.operation, call.problem(types, device), pinned)
+            except (ArgumentError, NotSupportedError) as refusal:
+                refusals.append(refusal)
+            else:
+                plans[device] = plan if pinned else _tuning.choose(plan, capturing=False)
+    if not plans:
+        raise refusals[0]
+    return plans
+
+
+def _key(call: Call, types: Sequence[Any], plans: Sequence[Plan], scratch: int) -> int:
+    """The same in every process, so that JAX's compilation cache can hold the program."""
+    described = call, [(x.shape, x.dtype) for x in types], sorted(set(map(repr, plans))), scratch
+    digest = hashlib.blake2b(repr(described).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)

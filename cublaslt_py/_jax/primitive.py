@@ -1,0 +1,124 @@
+"""The one JAX primitive, which stands for any operation, and the checks that tracing makes."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import xla
+
+from .._arguments import viewed
+from .._errors import ArgumentError
+from .._model import dtypes
+from .._model.arguments import Arguments
+from .._model.dtypes import DType
+from .._model.strided import Shape, Strided, dense_strides, resized
+from .._native import MAX_RANK, XLA_ALIGNMENT
+from .._operations import Operation
+from .._producers.jax import SHARDING_ADVICE
+
+Inputs = Mapping[str, Any]  # by slot: JAX arrays, and Python's float or complex
+
+
+@dataclass(frozen=True, repr=False)
+class Call:
+    """All of a call but its arrays, which are the primitive's operands."""
+
+    operation: Operation
+    options: Any
+    slots: tuple[str, ...]  # of the operands
+    numbers: tuple[tuple[str, float | complex], ...]
+
+    def __repr__(self) -> str:
+        defaults = self.options._field_defaults
+        chosen = (x for x in self.options._asdict().items() if x not in defaults.items())
+        named = (f"{name}={value!r}" for name, value in (*self.numbers, *chosen))
+        return f"({', '.join([*self.slots, *named])})"
+
+    def inputs(self, operands: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.slots, operands, strict=True)) | dict(self.numbers)
+
+    def problem(self, types: Sequence[Any], device: int | None = None) -> Any:
+        """For operands of these shapes and dtypes, and results too, as XLA lays them out."""
+        given = {slot: _dense(slot, x) for slot, x in zip(self.slots, types, strict=True)}
+        arrays = viewed(given, self.options, _view)
+        arguments = Arguments(device, arrays, dict(self.numbers), strides_scales=False)
+        new = self.operation.describe(self.options, arguments).results[0]
+        out = Strided("out", new.dtype, new.shape, dense_strides(new.shape), XLA_ALIGNMENT)
+        return self.operation.describe(
+            self.options, replace(arguments, arrays=arrays | {"out": out})
+        )
+
+
+def _dense(slot: str, array: Any) -> Strided:
+    dtype, shape = dtypes.parse(array.dtype, slot), array.shape
+    if not all(isinstance(extent, int) for extent in shape):
+        raise ArgumentError(f"{slot} has the symbolic shape {shape}, but a plan needs its sizes.")
+    if len(shape) > MAX_RANK:
+        raise ArgumentError(
+            f"{slot} has rank {len(shape)}; the limit is {MAX_RANK}. Merge some batch axes first."
+        )
+    if dtype.bits == 4 and len(shape) > 1 and shape[-1] % 2:
+        raise ArgumentError(
+            f"{slot} is {dtype} of shape {shape}, so XLA starts some of its rows inside a byte. "
+            "Give its last axis an even length, or convert it to a wider type."
+        )
+    return Strided(slot, dtype, shape, dense_strides(shape), XLA_ALIGNMENT)
+
+
+def _view(x: Strided, dtype: DType, slot: str) -> Strided:
+    layout: tuple[Shape, Shape] = x.shape, dense_strides(x.shape)
+    return Strided(slot, dtype, *resized(*layout, x.dtype.bits, dtype.bits, slot), x.alignment)
+
+
+def bind(operation: Operation, options: Any, inputs: Inputs) -> list[Any]:
+    ordered = [(slot, inputs[slot]) for slot in operation.inputs if slot in inputs]
+    numbers = tuple(x for x in ordered if type(x[1]) in (float, complex))
+    arrays = {slot: x for slot, x in ordered if type(x) not in (float, complex)}
+    call, types = (
+        Call(operation, options, tuple(arrays), numbers),
+        [*map(jax.typeof, arrays.values())],
+    )
+    _result_types(*types, call=call)  # before JAX can object, as it would to an unhashable option
+    return list(PRIMITIVE.bind(*_varying_alike([*arrays.values()]), call=call))
+
+
+def _varying_alike(arrays: list[Any]) -> list[Any]:
+    """Inside shard_map, a primitive's operands must vary over the same axes of the mesh."""
+    types = map(jax.typeof, arrays)
+    own = [x.manual_axis_type.varying if hasattr(x, "manual_axis_type") else x.vma for x in types]
+    lacking = [tuple(frozenset().union(*own) - axes) for axes in own]
+    return [_varying(x, axes) if axes else x for x, axes in zip(arrays, lacking, strict=True)]
+
+
+def _varying(x: Any, axes: tuple[Any, ...]) -> Any:
+    if hasattr(jax.lax, "pcast"):
+        return jax.lax.pcast(x, axes, to="varying")
+    return jax.lax.pvary(x, axes)
+
+
+def _result_types(*types: Any, call: Call) -> list[Any]:
+    results = call.problem(types).results
+    for slot, x in zip(call.slots, types, strict=True):
+        if any(x.sharding.spec) and x.sharding.mesh.size > 1:
+            raise ArgumentError(f"{slot} is sharded as {x.sharding.spec}. {SHARDING_ADVICE}.")
+    for result in results:
+        if jax.dtypes.canonicalize_dtype(result.dtype.numpy) != result.dtype.numpy:
+            raise ArgumentError(
+                f"The result is {result.dtype}, which JAX holds only with jax_enable_x64."
+            )
+    return [like(types[0], result.shape, result.dtype.numpy) for result in results]
+
+
+def like(array: Any, shape: Shape, dtype: Any) -> Any:
+    """An array's type with another shape and dtype, on the same mesh."""
+    whole = jax.sharding.NamedSharding(array.sharding.mesh, jax.sharding.PartitionSpec())
+    return array.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
+
+
+PRIMITIVE = Primitive("cublaslt_py")
+PRIMITIVE.multiple_results = True
+PRIMITIVE.def_abstract_eval(_result_types)
+PRIMITIVE.def_impl(functools.partial(xla.apply_primitive, PRIMITIVE))
