@@ -16,6 +16,7 @@ pytest.register_assert_rewrite("support")
 
 # JAX would take three quarters of the card from torch, CuPy and the subprocesses.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # to shard over
 # The workers already fill the cores, where NumPy's and torch's own threads would only spin.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -98,3 +99,11 @@ def cupy():
 @pytest.fixture
 def jax():
     return pytest.importorskip("jax")
+
+
+@pytest.fixture
+def jax_device(jax, device):
+    """Where JAX puts new arrays, and so where jitted functions run."""
+    chosen = jax.devices(device)[0]
+    with jax.default_device(chosen):
+        yield chosen

@@ -1,4 +1,4 @@
-"""What is particular to NumPy, CuPy and JAX arrays and to views, on the host and on the GPU."""
+"""What is particular to NumPy and CuPy arrays and to views, on the host and on the GPU."""
 
 import ml_dtypes
 import numpy as np
@@ -11,11 +11,6 @@ import cublaslt_py as lt
 
 A = np.arange(12, dtype=np.float32).reshape(3, 4)
 B = np.arange(20, dtype=np.float32).reshape(4, 5)
-
-
-@pytest.fixture
-def jax_array(jax, device):
-    return lambda values: jax.device_put(values, jax.devices(device)[0])
 
 
 @pytest.mark.parametrize(
@@ -60,30 +55,6 @@ def test_without_a_gpu_one_warning_says_so():
     assert finished.stdout.split() == ["2.0", "2.0"], finished.stderr
     assert finished.stderr.count("NoGpuWarning") == 1
     assert "<string>:2" in finished.stderr, "the warning points at the caller"
-
-
-def test_jax_results(jax, jax_array):
-    a, b = jax_array(A), jax_array(B)
-    result = lt.matmul(a, b, out_dtype=jax.numpy.float16)
-    assert isinstance(result, jax.Array)
-    assert (result.dtype, result.devices()) == (np.float16, a.devices())
-    assert np.array_equal(result, A @ B)
-    with pytest.raises(lt.ArgumentError, match="out"):
-        lt.matmul(a, b, out=jax_array(A @ B))
-    with pytest.raises(lt.Error, match=r"(?i)tracer"):
-        jax.jit(lt.matmul)(a, b)
-
-
-def test_a_sharded_jax_array_is_refused(jax):
-    code = """
-import cublaslt_py as lt, jax, numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-rows = NamedSharding(Mesh(np.array(jax.devices()), "x"), PartitionSpec("x"))
-a = jax.device_put(np.ones((4, 4), "f"), rows)
-lt.matmul(a, a)
-"""
-    finished = run_python("-c", code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    assert "shard" in finished.stderr.splitlines()[-1]
 
 
 @pytest.mark.gpu

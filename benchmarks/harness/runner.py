@@ -25,6 +25,7 @@ SCRIPTS = (
     "quantized",
     "experts",
     "conv",
+    "jit",
     "models",
     "soak",
     "exactness",

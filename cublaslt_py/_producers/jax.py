@@ -33,7 +33,7 @@ def framework() -> Framework:
     def zeros_on(device: int | None) -> Any:
         devices = jax.local_devices(backend="cpu" if device is None else "gpu")
         place = next(d for d in devices if device in (None, d.local_hardware_id))
-        sharding = jax.sharding.SingleDeviceSharding(place)
+        sharding = jax.device_put(0, place).sharding
         return jax.jit(jax.numpy.zeros, static_argnums=(0, 1), out_shardings=sharding)
 
     def result(result: Strided, device: int | None) -> Result:
