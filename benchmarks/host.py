@@ -67,7 +67,7 @@ OTHER_PAIRS: Pairs = [
     (OURS, TORCH_UNFUSED, None),
     (OURS, NVMATH_PLANNED, None),
     (OURS, NVMATH, None),
-    (OURS_JAX, JAX, None),
+    (OURS_JAX, JAX, 0.7),
 ]
 # By M and the weights' layout. On Hopper, (N, K) takes the decode kernel and (K, N) cuBLASLt.
 PAIRS: dict[tuple[int, str], Pairs] = {

@@ -3,7 +3,7 @@
 import os
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import cublaslt_py as lt
 from harness.report import at_least, attempt, row, table
 from harness.runner import run, wanted
-from harness.timing import Loop, host_times
+from harness.timing import Loop, host_times, kernel_time
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most of the card
 if find_spec("jax"):
@@ -75,6 +75,7 @@ def scanned(layer: Layer, layers: list[tuple[Any, ...]]) -> Callable[[Any], Any]
     return partial(jax.jit(model), jax.tree.map(lambda *x: jnp.stack(x), *layers))
 
 
+@cache
 def contenders(form: str, width: int, build: Callable[..., Any]) -> dict[str, Callable[[Any], Any]]:
     layers = weights(form, width)
     by_columns = jax.tree.map(jnp.transpose, layers)
@@ -105,7 +106,7 @@ def compare(form: str, m: int, width: int, models: dict[str, Any], plain: dict[s
     cells = []
     for wait in (False, True):
         loops = {name: looped(model, x, wait) for name, model in timed.items()}
-        times = host_times(loops, calls=max(4, min(50, 4096 // m)))
+        times = host_times(loops, calls=8 if wait else max(8, 1600 // (m + 4)))
         xla = min(times["rows"], times["columns"])
         bf16 = min(times.get("bf16 rows", xla), times.get("bf16 columns", xla))
         cells.append((times["ours"], xla, bf16))
@@ -124,10 +125,23 @@ def sweep(
     table(title, "weights", "layer", *columns, "ours, waiting for each", "XLA, the same", "ratio")
     plain = contenders("bf16", width, build)
     for form, sizes in rows.items():
-        models = plain if form == "bf16" else contenders(form, width, build)
+        models = contenders(form, width, build)
         for m in sizes:
             with attempt(f"{form} {m}x{width}"):
                 compare(form, m, width, models, plain)
+
+
+def gpu_time_alone() -> None:
+    """The profiler slows later launches, so this comes last."""
+    table("4x4096x4096, GPU time alone", "weights", "ours", "XLA", "ratio", "beside XLA's bf16")
+    x, best = jax.random.normal(jax.random.key(1), (4, 4096), "bfloat16"), {}
+    for form in OURS:
+        models = contenders(form, 4096, unrolled)
+        for model in models.values():
+            looped(model, x, wait=False)(4)  # XLA makes its graph in the second call
+        us, *xla = (kernel_time(partial(model, x)) for model in models.values())
+        best[form] = min(xla)
+        row(form, us, best[form], f"{best[form] / us:.3f}x", f"{best['bf16'] / us:.3f}x")
 
 
 def main(options: Namespace) -> None:
@@ -140,6 +154,9 @@ def main(options: Namespace) -> None:
         sweep("Narrow layers", unrolled, 256, {"bf16": (4, 256)})
     if wanted(options, "scan"):
         sweep("Wide layers in a scan", scanned, 4096, {"bf16": (8,), "FP8": (8,)})
+    if wanted(options, "GPU time"):
+        gpu_time_alone()
+    contenders.cache_clear()
 
 
 if __name__ == "__main__":

@@ -39,6 +39,8 @@ def run_page(code):
 def test_the_examples_run(request, code):
     if "import torch" in code:
         pytest.importorskip("torch")
+    if "import jax" in code:
+        pytest.importorskip("jax")
     if "device_map" in code:
         pytest.importorskip("accelerate")
     finished = run_with_siblings(request, run_page)

@@ -201,6 +201,14 @@ def test_eager_calls_compile_once_and_not_for_every_number(jax, jax_device, monk
     assert [call[2].get("alpha") for call in traces] == [None, 1, 2]
 
 
+def test_xla_accepts_the_handler(jax):
+    """Registering asks it for its version. On a CPU it then gets as far as asking for a stream."""
+    jax.ffi.register_ffi_target("handshake", _native.xla_handler, platform="cpu")
+    call = jax.ffi.ffi_call("handshake", jax.ShapeDtypeStruct((), "float32"))
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="GPU context"):
+        call().block_until_ready()
+
+
 def test_a_process_ends_cleanly_with_calls_under_way(jax):
     code = """
 import cublaslt_py as lt, jax.numpy as jnp

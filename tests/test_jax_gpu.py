@@ -5,7 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.conv import expect_conv
+from support.inputs import two_to_a_byte
 from support.processes import run_python
+from support.reference import assert_within, expect
 
 import cublaslt_py as lt
 from cublaslt_py import _plan
@@ -25,10 +28,12 @@ def rotation(jax, width, dtype):
     return jax.numpy.asarray(np.roll(np.eye(width), 1, 1), dtype)
 
 
-def graph_launches(torch, work):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+def kernels_and_launches(torch, work):
+    """A graph's kernels run with no launch of their own."""
+    with torch.profiler.profile(acc_events=True) as profile:
         work()
-    return sum(event.name == "cuGraphLaunch" for event in profile.events())
+    kernels = sum(x.device_type == torch.autograd.DeviceType.CUDA for x in profile.events())
+    return kernels, sum("LaunchKernel" in x.name for x in profile.events())
 
 
 @pytest.mark.parametrize(
@@ -40,19 +45,42 @@ def test_xlas_graph_follows_its_buffers(jax, torch, inputs, width, dtype, has_sc
             x = lt.linear(x, w, alpha=-1)
         return x, lt.linear(x[:0], w)
 
-    def check_moving_buffers():
-        for i in range(20):  # more than XLA keeps traces of
-            x = inputs.values((40, width), "bf16")
-            kept.append((jax.device_put(x), w + 0 if i % 3 else w))
-            kept.append(jitted(*kept[-1])[0])
-            assert np.array_equal(kept[-1], np.roll(x, -LAYERS, 1))
-
     w, jitted, kept = rotation(jax, width, dtype), jax.jit(model), []
     assert bool(lt.plan_for(lt.linear, w[:40].astype("bfloat16"), w).scratch_bytes) == has_scratch
     before = lt.stats()
-    assert graph_launches(torch, check_moving_buffers) >= 19  # the first call may be no graph
+    for i in range(20):  # more than XLA keeps traces of
+        x = inputs.values((40, width), "bf16")
+        arguments = jax.device_put(x), w.copy() if i % 3 else w
+        kept += arguments, jitted(*arguments)[0]
+        assert np.array_equal(kept[-1], np.roll(x, -LAYERS, 1))
+    kernels, launches = kernels_and_launches(
+        torch, lambda: [jitted(*arguments)[0].block_until_ready().shape for _ in range(20)]
+    )
+    assert kernels >= 20 * LAYERS > 2 * launches
     for name in ("workspace_bytes", "pool_bytes", "graph_bytes"):
         assert lt.stats()[name] <= before[name]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int4"])
+def test_a_transposed_weight_is_not_copied(jax, inputs, dtype):
+    x, w = inputs.values((4, 512), "bf16"), inputs.values((1024, 512), dtype)
+    compiled = jax.jit(lambda x, w: lt.matmul(x, w.T)).lower(x, w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < w.size // 4
+    assert_within(np.asarray(compiled(x, w)), *expect(x, w.T))
+
+
+def test_transposing_never_changes_a_meaning(jax, inputs):
+    x, w = inputs.values((4, 64), "bf16"), inputs.values((64, 32), "int4")
+    linear = jax.jit(lambda x, stored: lt.matmul(x, stored.T, b_dtype="int4"))
+    assert_within(np.asarray(linear(x, two_to_a_byte(w).T)), *expect(x, w))
+
+    call = {"x": inputs.values((2, 9, 8, 64), "bf16"), "channels_last": True}
+    call["weight"] = inputs.values((32, 64, 3, 2), "bf16")
+    for stored in ((2, 3, 1, 0), (0, 2, 3, 1)):
+        back = tuple(np.argsort(stored))
+        conv = jax.jit(lambda x, w, back=back: lt.conv(x, w.transpose(back), channels_last=True))
+        result = conv(call["x"], call["weight"].transpose(stored))
+        assert_within(np.asarray(result), *expect_conv(call))
 
 
 def test_a_warm_call_runs_no_python_of_ours(jax):

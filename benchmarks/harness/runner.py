@@ -16,7 +16,7 @@ from harness.memory import Memory
 from harness.report import attempt, failures
 
 # Scripts run in this order, because the later ones leave traces in the process: soak fills
-# the plan cache, the profiler in routes slows launches, and tuning changes what calls run.
+# the plan cache, the profiler in jit and routes slows launches, and tuning changes what calls run.
 SCRIPTS = (
     "host",
     "serving",
@@ -25,11 +25,11 @@ SCRIPTS = (
     "quantized",
     "experts",
     "conv",
-    "jit",
     "models",
     "soak",
     "exactness",
     "defaults",
+    "jit",
     "routes",
     "tuning",
 )

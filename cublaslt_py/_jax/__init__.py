@@ -1,6 +1,7 @@
 """Calls as part of JAX's programs: with tracers, and eagerly through a cached jit."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from numbers import Number
 from typing import Any, NamedTuple
@@ -21,7 +22,11 @@ from .primitive import PRIMITIVE, bind
 batching.primitive_batchers[PRIMITIVE] = batches.mapped
 ad.primitive_jvps[PRIMITIVE] = gradients.with_tangents
 mlir.register_lowering(PRIMITIVE, lowering.on_host)
-mlir.register_lowering(PRIMITIVE, lowering.on_gpu, platform="cuda")
+# A lowering that JAX caches cannot see where its operands come from.
+_CACHES = "cacheable" in inspect.signature(mlir.register_lowering).parameters
+mlir.register_lowering(
+    PRIMITIVE, lowering.on_gpu, "cuda", **{"cacheable": False} if _CACHES else {}
+)
 
 # Host numbers are compiled in, so a factor that changes at each call would compile at each call.
 _MOST_SETS_OF_NUMBERS = 64

@@ -1,9 +1,9 @@
 """What XLA compiles for a call: on a GPU its plan, and elsewhere a call with NumPy's arrays."""
 
-import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ from jax.interpreters import mlir
 
 from .. import _faults, _native, _runtime, _tuning
 from .._errors import ArgumentError, NotSupportedError
-from .._model.strided import SCRATCH
+from .._model import dtypes
+from .._model.strided import SCRATCH, Shape
 from .._plan import Plan, build
 from .._producers.jax import SHARDING_ADVICE
 from .primitive import Call, like
@@ -40,7 +41,9 @@ def on_gpu(context: Any, *operands: Any, call: Call) -> Any:
     results = context.avals_out
     if not any(x.size for x in results):  # XLA's graphs cannot hold a call that launches nothing
         return [mlir.ir_constant(np.empty(x.shape, x.dtype)) for x in results]
-    plans = _plans(call, context.avals_in)
+    arrays = zip(call.slots, operands, context.avals_in, strict=True)
+    orders = [_order(call, *array) for array in arrays]
+    plans = _plans(call, partial(call.problem, context.avals_in, orders=orders))
     programs = {}
     for device, plan in plans.items():
         with _native.DeviceScope(device):
@@ -53,10 +56,22 @@ def on_gpu(context: Any, *operands: Any, call: Call) -> Any:
     places, numbers = call.operation.places, [0j] * _native.SCRATCH_SLOT
     for slot, number in call.numbers:
         numbers[places[slot]] = number
-    key = _key(call, context.avals_in, [*plans.values()], scratch)
+    shapes = [(x.shape, x.dtype) for x in context.avals_in]
+    key = _key(call, shapes, orders, sorted(set(map(repr, plans.values()))), scratch)
     _native.add_xla_call(key, programs, [places[slot] for slot in slots], numbers)
-    emit = jax.ffi.ffi_lowering(_TARGET)
+    emit = jax.ffi.ffi_lowering(_TARGET, operand_layouts=[order[::-1] for order in orders])
     return emit(context.replace(avals_out=types), *operands, plan=np.int64(key))[: len(results)]
+
+
+def _order(call: Call, slot: str, operand: Any, array: Any) -> Shape:
+    """The axes from the slowest in memory. A weight such as w.T is read where w lies."""
+    made_by = getattr(operand.owner, "operation", None)
+    if slot == "b" and made_by and made_by.name == "stablehlo.transpose":
+        order = tuple(np.argsort(list(made_by.attributes["permutation"])).tolist())
+        row_bits = array.shape[order[-1]] * dtypes.parse(array.dtype, slot).bits
+        if call.options.b_dtype is None and row_bits % 8 == 0:  # b_dtype means the last axis
+            return order
+    return tuple(range(array.ndim))
 
 
 def _refuse_gathering(context: Any) -> None:
@@ -74,7 +89,7 @@ def _refuse_gathering(context: Any) -> None:
         )
 
 
-@functools.cache
+@cache
 def _register_handler() -> None:
     if _native.xla_handler is None:
         raise NotSupportedError(
@@ -85,14 +100,14 @@ def _register_handler() -> None:
     jax.ffi.register_ffi_target(_TARGET, _native.xla_handler, platform="CUDA")
 
 
-def _plans(call: Call, types: Sequence[Any]) -> dict[int, Plan]:
+def _plans(call: Call, problem_on: Callable[[int], Any]) -> dict[int, Plan]:
     """For every GPU that can run the call: JAX lowers it before it says which will."""
     plans, refusals, pinned = {}, [], getattr(call.options, "algo", None)
     for device in (gpu.local_hardware_id for gpu in jax.local_devices(backend="gpu")):
         with _native.DeviceScope(device):
             _faults.warn_once(_runtime.card(device), False)
             try:
-                plan = build(call.operation, call.problem(types, device), pinned)
+                plan = build(call.operation, problem_on(device), pinned)
             except (ArgumentError, NotSupportedError) as refusal:
                 refusals.append(refusal)
             else:
@@ -102,8 +117,7 @@ def _plans(call: Call, types: Sequence[Any]) -> dict[int, Plan]:
     return plans
 
 
-def _key(call: Call, types: Sequence[Any], plans: Sequence[Plan], scratch: int) -> int:
+def _key(*described: object) -> int:
     """The same in every process, so that JAX's compilation cache can hold the program."""
-    described = call, [(x.shape, x.dtype) for x in types], sorted(set(map(repr, plans))), scratch
     digest = hashlib.blake2b(repr(described).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -40,9 +40,14 @@ class Call:
     def inputs(self, operands: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.slots, operands, strict=True)) | dict(self.numbers)
 
-    def problem(self, types: Sequence[Any], device: int | None = None) -> Any:
-        """For operands of these shapes and dtypes, and results too, as XLA lays them out."""
+    def problem(
+        self, types: Sequence[Any], device: int | None = None, orders: Sequence[Shape] = ()
+    ) -> Any:
+        """For dense operands of these types. An order lists the axes from the slowest in memory."""
         given = {slot: _dense(slot, x) for slot, x in zip(self.slots, types, strict=True)}
+        for (slot, x), order in zip(given.items(), orders, strict=False):
+            steps = dense_strides(tuple(x.shape[axis] for axis in order))
+            given[slot] = x.reshaped(x.shape, [steps[order.index(i)] for i in range(len(order))])
         arrays = viewed(given, self.options, _view)
         arguments = Arguments(device, arrays, dict(self.numbers), strides_scales=False)
         new = self.operation.describe(self.options, arguments).results[0]

@@ -72,11 +72,12 @@ XLA_FFI_Error* run_for_xla(const XLA_FFI_CallFrame& frame) {
   return nullptr;
 }
 
-void describe_handler(const XLA_FFI_Api_Version& running, XLA_FFI_Metadata& metadata) {
+void describe_handler(const XLA_FFI_Api* xla, XLA_FFI_Metadata& metadata) {
   // XLA refuses a handler newer than itself, but all that this one uses is as old as version 0.1.
+  std::pair running(0, 1);  // an old XLA does not say
+  if (xla != nullptr) running = {xla->api_version.major_version, xla->api_version.minor_version};
   std::tie(metadata.api_version.major_version, metadata.api_version.minor_version) =
-      std::min(std::pair(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR),
-               std::pair(running.major_version, running.minor_version));
+      std::min(std::pair(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR), running);
   metadata.traits = XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
 }
 
@@ -90,7 +91,7 @@ XLA_FFI_Error* xla_error(const XLA_FFI_Api& xla, const std::string& reason) {
 XLA_FFI_Error* handle_for_xla(XLA_FFI_CallFrame* frame) {
   auto* extension = frame->extension_start;
   if (extension != nullptr && extension->type == XLA_FFI_Extension_Metadata) {
-    describe_handler(frame->api->api_version,
+    describe_handler(frame->api,
                      *reinterpret_cast<XLA_FFI_Metadata_Extension*>(extension)->metadata);
     return nullptr;
   }

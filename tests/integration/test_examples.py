@@ -72,6 +72,11 @@ def test_each_framework_gets_its_own_array_back(run):
         )
 
 
+def test_the_jax_block_is_as_close_as_its_weights_allow(run, jax):
+    errors = figures(run("jax_block.py"))
+    assert 0 < errors["bfloat16"] < 0.01 < errors["fp8"] < 0.04 < errors["int4"] < 0.15
+
+
 def test_quantized_layers_are_close(run):
     device = torch_device()
     output = run("quantized_layers.py")
