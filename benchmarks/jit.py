@@ -21,6 +21,7 @@ if find_spec("jax"):
 
 LAYERS = 16
 GROUP = 128
+FLAX = "bf16, stored (K, N)"
 Layer = Callable[..., Any]  # of x and one layer's arrays
 
 # Each format's layer, as this library and XLA compute it. XLA is timed with both layouts of the
@@ -29,11 +30,13 @@ OURS: dict[str, Layer] = {
     "bf16": lambda x, w: lt.linear(x, w, epilogue="silu"),
     "FP8": lambda x, w, scale: lt.linear(x, w, scale_b=scale, epilogue="silu"),
     "int4": lambda x, w, scale: lt.linear(x, w, scale_b=scale, epilogue="silu"),
+    FLAX: lambda x, w: lt.matmul(x, w, epilogue="silu"),
 }
 XLA: dict[str, Layer] = {
     "bf16": lambda x, w: jax.nn.silu(x @ w.T),
     "FP8": lambda x, w, scale: jax.nn.silu(x @ w.astype(x.dtype).T * scale.T.astype(x.dtype)),
     "int4": lambda x, w, scale: jax.nn.silu(x @ (w.astype(x.dtype) * scale.repeat(GROUP, 1)).T),
+    FLAX: lambda x, w: jax.nn.silu(x @ w),
 }
 # (format, rows, width): the target beside XLA in that format, and beside XLA in bf16.
 TARGETS = {
@@ -59,7 +62,7 @@ def weights(form: str, width: int) -> list[tuple[Any, ...]]:
     return [one(key) for key in jax.random.split(jax.random.key(0), LAYERS)]
 
 
-def unrolled(layer: Layer, layers: list[tuple[Any, ...]]) -> Callable[[Any], Any]:
+def listed(layer: Layer, layers: list[tuple[Any, ...]]) -> Callable[[Any], Any]:
     def model(layers: list[tuple[Any, ...]], x: Any) -> Any:
         for arrays in layers:
             x = layer(x, *arrays)
@@ -68,9 +71,13 @@ def unrolled(layer: Layer, layers: list[tuple[Any, ...]]) -> Callable[[Any], Any
     return partial(jax.jit(model), layers)
 
 
-def scanned(layer: Layer, layers: list[tuple[Any, ...]]) -> Callable[[Any], Any]:
+def scanned(
+    layer: Layer, layers: list[tuple[Any, ...]], unroll: bool = False
+) -> Callable[[Any], Any]:
     def model(stacked: tuple[Any, ...], x: Any) -> Any:
-        return jax.lax.scan(lambda x, arrays: (layer(x, *arrays), None), x, stacked)[0]
+        return jax.lax.scan(lambda x, arrays: (layer(x, *arrays), None), x, stacked, unroll=unroll)[
+            0
+        ]
 
     return partial(jax.jit(model), jax.tree.map(lambda *x: jnp.stack(x), *layers))
 
@@ -136,7 +143,7 @@ def gpu_time_alone() -> None:
     table("4x4096x4096, GPU time alone", "weights", "ours", "XLA", "ratio", "beside XLA's bf16")
     x, best = jax.random.normal(jax.random.key(1), (4, 4096), "bfloat16"), {}
     for form in OURS:
-        models = contenders(form, 4096, unrolled)
+        models = contenders(form, 4096, listed)
         for model in models.values():
             looped(model, x, wait=False)(4)  # XLA makes its graph in the second call
         us, *xla = (kernel_time(partial(model, x)) for model in models.values())
@@ -149,11 +156,13 @@ def main(options: Namespace) -> None:
         print("JAX is not installed.")
         return
     if wanted(options, "wide"):
-        sweep("Wide layers", unrolled, 4096, dict.fromkeys(OURS, (4, 64, 256, 2048)))
+        sweep("Wide layers", listed, 4096, dict.fromkeys(OURS, (4, 64, 256, 2048)))
     if wanted(options, "narrow"):
-        sweep("Narrow layers", unrolled, 256, {"bf16": (4, 256)})
+        sweep("Narrow layers", listed, 256, {"bf16": (4, 256), FLAX: (4, 256)})
     if wanted(options, "scan"):
-        sweep("Wide layers in a scan", scanned, 4096, {"bf16": (8,), "FP8": (8,)})
+        rows = {"bf16": (8,), "FP8": (8,)}
+        sweep("Wide layers in a scan", scanned, 4096, rows)
+        sweep("In an unrolled scan", partial(scanned, unroll=True), 4096, rows)
     if wanted(options, "GPU time"):
         gpu_time_alone()
     contenders.cache_clear()

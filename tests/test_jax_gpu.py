@@ -83,6 +83,14 @@ def test_transposing_never_changes_a_meaning(jax, inputs):
         assert_within(np.asarray(result), *expect_conv(call))
 
 
+@pytest.mark.parametrize("offset", [8, 1])
+def test_an_imported_array_may_start_anywhere(jax, torch, inputs, offset):
+    values = inputs.values((264, 264))
+    memory = torch.empty(offset + values.size, dtype=torch.float16, device="cuda")
+    imported = jax.dlpack.from_dlpack(memory[offset:].view(264, 264).copy_(torch.tensor(values)))
+    assert_within(np.asarray(lt.matmul(imported, imported)), *expect(values, values))
+
+
 def test_a_warm_call_runs_no_python_of_ours(jax):
     x, w = jax.numpy.ones((4, 64), "float16"), rotation(jax, 64, "float16")
     jitted, frames = jax.jit(chain), []
