@@ -158,7 +158,7 @@ def test_tracing_gives_the_usual_errors(jax, change):
     ],
 )
 def test_what_a_traced_call_refuses(jax, call, message):
-    with pytest.raises(lt.ArgumentError, match=message):
+    with pytest.raises(lt.Error, match=message):
         jax.eval_shape(call, A)
 
 
@@ -187,10 +187,23 @@ def test_eager_calls_that_xla_cannot_take_still_work(jax, jax_device, torch, dev
         lt.matmul(a, b, out=jax.device_put(A @ B))
 
 
+def test_4_bit_integers_also_go_through_dlpack(jax, jax_device, inputs):
+    call = {"a": inputs.values((3, 64), "bf16"), **inputs.weights((8, 64), "int4", (1, 32))}
+    of_arrays, arrays = split(lt.matmul, call | {"stream": 0})
+    assert_within(np.asarray(of_arrays(jax.device_put(arrays))), *expect(**call))
+
+
+def test_a_deleted_array_is_named(jax, jax_device):
+    a, b = jax.device_put((A, B))
+    b.delete()
+    with pytest.raises(lt.ArgumentError, match="b cannot be read"):
+        lt.matmul(a, b)
+
+
 def test_eager_calls_compile_once_and_not_for_every_number(jax, jax_device, monkeypatch):
     from cublaslt_py import _jax
 
-    monkeypatch.setattr(_jax, "_compiled_numbers", {()})
+    _jax._numbers_met.cache_clear()
     monkeypatch.setattr(_jax, "_MOST_SETS_OF_NUMBERS", 2)
     traces, traced = [], _jax._traced
     monkeypatch.setattr(_jax, "_traced", lambda *call: traces.append(call) or traced(*call))
@@ -209,13 +222,22 @@ def test_xla_accepts_the_handler(jax):
         call().block_until_ready()
 
 
-def test_a_process_ends_cleanly_with_calls_under_way(jax):
-    code = """
-import cublaslt_py as lt, jax.numpy as jnp
-x = jnp.eye(256)
-for _ in range(50):
-    x = lt.matmul(x, x)
+CALLS_UNDER_WAY = """
+import cublaslt_py as lt, jax, jax.numpy as jnp, time
+
+def late(x):
+    return jax.pure_callback(lambda x: time.sleep(0.05) or x, jax.typeof(x), x @ x)
+
+x = jnp.eye(700)
+for _ in range(3):
+    x = lt.matmul(jax.jit(late)(x), x)
+with jax.default_device(jax.devices("cpu")[0]):
+    x, slow = jnp.eye(1000), jax.jit(lambda x: lt.matmul(x @ x @ x, x))
+    for _ in range(5):
+        slow(x @ x)
 """
-    finished = run_python("-c", code, JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
+
+
+def test_calls_under_way_hold_up_neither_a_call_nor_the_exit(jax, device):
+    finished = run_python("-c", CALLS_UNDER_WAY, JAX_PLATFORMS=",".join({device: 1, "cpu": 1}))
     assert finished.returncode == 0, finished.stderr
-    assert finished.stderr.count("NoGpuWarning") == 1

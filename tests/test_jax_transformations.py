@@ -42,6 +42,7 @@ MAPS = [
     (lt.matmul, CODES | {"scale_b": BY_COLUMN, "zero_b": ((16,), "uint8")}, "b scale_b", False),
     (lt.matmul, CODES | {"scale_b": BLOCKS, "zero_b": ((), "uint8")}, "zero_b", False),
     (lt.matmul, CODES | {"scale_b": BLOCKS, "zero_b": 128}, "b scale_b", False),
+    (lt.matmul, CODES | {"scale_b": BY_COLUMN, "zero_b": ((16,), "uint4")}, "scale_b", False),
     (lt.matmul, CODES | {"zero_b": ((), "uint8")}, "zero_b", True),
     (lt.routed_linear, ROUTED | {"scale_a": BY_ROW}, "x experts combine", False),
     (lt.routed_linear, ROUTED | {"x": ((8, 2, 64), "bf16"), "scale_a": ONE}, "scale_a", False),
@@ -163,6 +164,32 @@ def test_gradients_of_the_whole_formula(jax, inputs, epilogue):
 def test_gradients_of_other_operands(jax, jax_device, inputs, a, b, dtype, options):
     call = made(inputs, {"a": (a, dtype), "b": (b, dtype), **options})
     assert_derivatives(jax, call, dtype, 2e-2 if dtype == "bf16" else 1e-4)
+
+
+def test_float16_gradients_have_the_range_of_their_result(jax, jax_device):
+    def total(a, factor):
+        return lt.matmul(a, b, dq_scale=factor).astype("float32").sum()
+
+    b = np.full((256, 2), 20, "float16")
+    for_a, for_factor = jax.jit(jax.grad(total, (0, 1)))(b.T, np.float32(2**-10))
+    assert (np.unique(for_a), for_factor) == (40 / 2**10, 4 * 256 * 400)
+
+
+def test_a_gradient_through_vmap_with_a_scale_for_each_example(jax, inputs):
+    def gradients(layer):
+        return jax.grad(lambda x: (jax.vmap(layer, (0, 0, None))(*x) ** 2).sum())(arrays)
+
+    arrays = [inputs.values(shape, "fp32") for shape in ((3, 4), (3,), (4, 5))]
+    with jax.default_device(jax.devices("cpu")[0]), jax.numpy_rank_promotion("raise"):
+        ours = gradients(lambda x, scale, w: lt.matmul(x, w, dq_scale=scale, bias=w[0]))
+        expected = gradients(lambda x, scale, w: x @ w * scale + w[0])
+    assert all(np.allclose(x, y, 1e-4, 1e-4) for x, y in zip(ours, expected, strict=True))
+
+
+def test_transposing_a_call_is_refused(jax):
+    w = np.ones((4, 4), "f")
+    with pytest.raises(lt.NotSupportedError, match=r"jax\.vjp"):
+        jax.linear_transpose(lambda x: lt.matmul(x, w), w)(w)
 
 
 def test_gradients_compose(jax, inputs):

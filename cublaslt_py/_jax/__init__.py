@@ -11,7 +11,7 @@ import numpy as np
 from jax.interpreters import ad, batching, mlir
 
 from .. import _native
-from .._errors import ArgumentError, Error
+from .._errors import ArgumentError, NotSupportedError
 from .._model import dtypes
 from .._model.strided import Strided
 from .._operations import Operation
@@ -21,6 +21,7 @@ from .primitive import PRIMITIVE, bind
 
 batching.primitive_batchers[PRIMITIVE] = batches.mapped
 ad.primitive_jvps[PRIMITIVE] = gradients.with_tangents
+ad.primitive_transposes[PRIMITIVE] = gradients.refuse_transposing
 mlir.register_lowering(PRIMITIVE, lowering.on_host)
 # A lowering that JAX caches cannot see where its operands come from.
 _CACHES = "cacheable" in inspect.signature(mlir.register_lowering).parameters
@@ -30,7 +31,7 @@ mlir.register_lowering(
 
 # Host numbers are compiled in, so a factor that changes at each call would compile at each call.
 _MOST_SETS_OF_NUMBERS = 64
-_compiled_numbers: set[tuple[Any, ...]] = {()}
+_HOST_NUMBERS = ("alpha", "beta")
 
 
 class _Pattern(NamedTuple):
@@ -39,38 +40,60 @@ class _Pattern(NamedTuple):
     arrays: tuple[int, ...]
     numbers: tuple[int, ...]
     traced: bool
-    foreign: bool  # there is an `out`, or an array that is not JAX's
+    foreign: bool  # there is an `out`, or an array that cannot be an operand of XLA's
 
 
 def run(operation: Operation, options: tuple[Any, ...], stream: Any, *slots: Any) -> Any:
     """`_native.run` for a call with a JAX array. NotImplemented leaves the call to DLPack."""
-    pattern = _pattern_of(*map(type, slots))
+    pattern = _pattern_of(operation, *map(type, slots))
     if pattern.traced:
         _check_traced(operation, stream, slots)
         return _traced(operation, options, dict(zip(operation.inputs, slots, strict=False)))
-    if pattern.foreign or stream is not None:
+    arrays = [slots[i] for i in pattern.arrays]
+    if pattern.foreign or stream is not None or not all(map(_suits_xla, arrays)):
         return NotImplemented
-    numbers = tuple([slots[i] for i in pattern.numbers])
-    if numbers not in _compiled_numbers:
-        if len(_compiled_numbers) > _MOST_SETS_OF_NUMBERS:
-            return NotImplemented
-        _compiled_numbers.add(numbers)
     try:
-        jitted = _jitted(operation, options, pattern, _native.plan_epoch(), *numbers)
-        return jitted(*[slots[i] for i in pattern.arrays])
-    except (Error, TypeError, ValueError):
+        numbers, met = tuple([slots[i] for i in pattern.numbers]), _numbers_met(options, pattern)
+        if numbers not in met and len(met) >= _MOST_SETS_OF_NUMBERS:
+            return NotImplemented
+        met.add(numbers)
+        results = _jitted(operation, options, pattern, _native.plan_epoch(), *numbers)(*arrays)
+    except ArgumentError:
+        raise
+    except (NotSupportedError, OverflowError, TypeError, ValueError):
         # DLPack takes some calls that XLA cannot, and refuses the rest in the usual words.
         return NotImplemented
+    # A call with host arrays blocks.
+    return jax.block_until_ready(results) if _is_on_cpu(arrays[0]) else results
 
 
 @functools.lru_cache(1024)
-def _pattern_of(*kinds: type) -> _Pattern:
+def _pattern_of(operation: Operation, *kinds: type) -> _Pattern:
     given = {i: kind for i, kind in enumerate(kinds) if kind is not type(None)}
-    arrays = tuple(i for i, kind in given.items() if issubclass(kind, jax.Array))
+    operands = (i for i in given if operation.slots[i] not in (*_HOST_NUMBERS, "out"))
+    arrays = tuple(i for i in operands if issubclass(given[i], jax.Array))
     numbers = tuple(i for i, kind in given.items() if issubclass(kind, Number | np.number))
     traced = any(issubclass(kind, jax.core.Tracer) for kind in kinds)
     foreign = len(kinds) - 1 in given or len(arrays) + len(numbers) < len(given)
     return _Pattern(arrays, numbers, traced, foreign)
+
+
+def _suits_xla(array: Any) -> bool:
+    """from_dlpack takes a misaligned array, which XLA would refuse only after a call returns."""
+    try:
+        # On a CPU, asking would wait for the array while holding the GIL, which its maker may need.
+        return _is_on_cpu(array) or not array.unsafe_buffer_pointer() % _native.XLA_ALIGNMENT
+    except (RuntimeError, ValueError):  # it is deleted or sharded
+        return False
+
+
+def _is_on_cpu(array: Any) -> bool:
+    return bool(next(iter(array.devices())).platform == "cpu")
+
+
+@functools.lru_cache(1024)
+def _numbers_met(options: tuple[Any, ...], pattern: _Pattern) -> set[tuple[Any, ...]]:
+    return set()
 
 
 @functools.lru_cache(1024, typed=True)
@@ -93,7 +116,7 @@ def _check_traced(operation: Operation, stream: Any, slots: tuple[Any, ...]) -> 
     if stream is not None:
         raise ArgumentError("stream is given, but a call with JAX tracers runs on XLA's stream.")
     for slot, x in zip(operation.inputs, slots, strict=False):
-        if slot in ("alpha", "beta") and isinstance(x, jax.core.Tracer):
+        if slot in _HOST_NUMBERS and isinstance(x, jax.core.Tracer):
             raise ArgumentError(
                 f"{slot} is a JAX tracer, but must be a host number. Make it a static argument; "
                 "a traced factor of the product goes in dq_scale."

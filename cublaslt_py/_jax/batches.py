@@ -65,13 +65,11 @@ def mapped(
         for slot, x, axis in zip(call.slots, operands, axes, strict=True)
         if axis is not None
     }
-    inputs, size = call.inputs(operands) | own, len(next(iter(own.values())))
+    inputs, size = call.inputs([*map(jnp.asarray, operands)]) | own, len(next(iter(own.values())))
     batch = _Batch(call.operation, call.options, dict(inputs), set(own), size)
     example = [jax.ShapeDtypeStruct(batch.shape(x), jnp.result_type(inputs[x])) for x in call.slots]
     wanted = call.problem(example).results
-    if not size:
-        results = [jnp.zeros(0, x.dtype.numpy) for x in wanted]
-    elif _JOINS.get(call.operation, lambda _: False)(batch):
+    if size and _JOINS.get(call.operation, lambda _: False)(batch):
         results = bind(batch.operation, batch.options, batch.inputs)
     else:
         results = jax.lax.map(lambda x: bind(call.operation, call.options, inputs | x), own)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -28,11 +28,19 @@ _FACTORS = ("alpha", "dq_scale", "scale_a", "scale_b")
 def with_tangents(
     operands: Sequence[Any], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[Any], list[Any]]:
-    inputs, options = call.inputs(operands), call.options
+    inputs = call.inputs([*map(jnp.asarray, operands)])
     problem = call.problem([*map(jax.typeof, operands)])
     _check(call, problem, inputs)
-    final, pairs = problem.out.dtype.numpy, zip(call.slots, tangents, strict=True)
+    pairs = zip(call.slots, tangents, strict=True)
     moving = {slot: x for slot, x in pairs if not isinstance(x, ad.Zero)}
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return _result_and_tangent(call.options, inputs, moving, problem.out.dtype.numpy)
+
+
+def _result_and_tangent(
+    options: Any, inputs: dict[str, Any], moving: Inputs, final: Any
+) -> tuple[list[Any], list[Any]]:
+    """`moving` has the tangents that are not known to be zero."""
     wide = jnp.result_type(inputs["a"], final, jnp.float32)
 
     def derived(function: Callable[..., Any], *values: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -55,6 +63,10 @@ def with_tangents(
     return [result.astype(final)], [change.astype(final)]
 
 
+def refuse_transposing(*_: Any, call: Call) -> NoReturn:
+    raise NotSupportedError("JAX cannot transpose a cublaslt_py call. Use jax.vjp in its place.")
+
+
 def _check(call: Call, problem: Any, inputs: Inputs) -> None:
     if call.operation is not MATMUL:
         reason = "only matmul and linear have one"
@@ -64,8 +76,10 @@ def _check(call: Call, problem: Any, inputs: Inputs) -> None:
         reason = f"{odd[0].slot} is {odd[0].dtype}"
     elif call.options.b_dtype is not None:
         reason = "b_dtype is given"
-    elif grids := [slot for slot in _FACTORS if jnp.size(inputs.get(slot, 1)) != 1]:
-        reason = f"{grids[0]} has more than one value"
+    elif grids := [
+        slot for slot in _FACTORS if math.prod(jnp.shape(inputs.get(slot, 1))[-2:]) != 1
+    ]:
+        reason = f"{grids[0]} has more than one value for a matrix"
     else:
         return
     raise NotSupportedError(
@@ -76,16 +90,19 @@ def _check(call: Call, problem: Any, inputs: Inputs) -> None:
 
 def _before_epilogue(options: Any, wide: Any, inputs: Inputs) -> Any:
     def operand(slot: str, transposed: bool) -> Any:
-        x = jnp.asarray(inputs[slot])
+        x = inputs[slot]
+        x = x.astype("float32") if x.dtype == "float16" else x  # or a product could overflow
         return x.mT if transposed and x.ndim > 1 else x
 
     a, b = operand("a", options.transpose_a), operand("b", options.transpose_b)
-    # Left to itself, XLA rounds float32 operands to TF32.
-    exact = options.precision == "default" and a.dtype.itemsize > 2
+    # Left to itself, XLA rounds float32 operands to TF32, which holds any float16.
+    exact = options.precision == "default" and inputs["a"].dtype.itemsize > 2
     x = jnp.matmul(a, b, precision="highest" if exact else "default").astype(wide)
-    x = x * math.prod(_scalar(inputs[slot], wide) for slot in _FACTORS if slot in inputs)
+    for factor in (jnp.asarray(inputs[slot], wide) for slot in _FACTORS if slot in inputs):
+        batch = factor.shape[:-2] + (1,) * ((a.ndim > 1) + (b.ndim > 1))
+        x = x * factor.reshape(batch if factor.size > 1 else ())
     if "addend" in inputs and inputs.get("beta") != 0:
-        x = x + inputs.get("beta", 1) * jnp.asarray(inputs["addend"]).astype(wide)
+        x = x + inputs.get("beta", 1) * inputs["addend"].astype(wide)
     if "bias" in inputs:
         x = x + jnp.reshape(inputs["bias"], (-1,) if b.ndim > 1 else ()).astype(wide)
     return x
@@ -97,8 +114,4 @@ def _epilogue(name: str | None, inputs: Inputs, x: Any) -> Any:
         x = _ACTIVATIONS[GATES[name]](gate) * x
     else:
         x = _ACTIVATIONS[name](x)
-    return x / _scalar(inputs["scale_out"], x.dtype) if "scale_out" in inputs else x
-
-
-def _scalar(factor: Any, dtype: Any) -> Any:
-    return jnp.asarray(factor, dtype).reshape(())
+    return x / jnp.asarray(inputs["scale_out"], x.dtype).reshape(()) if "scale_out" in inputs else x

@@ -1,5 +1,7 @@
 """What XLA compiles for a call: on a GPU its plan, and elsewhere a call with NumPy's arrays."""
 
+import atexit
+import contextlib
 import hashlib
 import math
 from collections.abc import Callable
@@ -28,11 +30,24 @@ def on_host(context: Any, *operands: Any, call: Call) -> Any:
         return results if isinstance(results, tuple) else (results,)
 
     _refuse_gathering(context)
+    _finish_before_exit()
     types = context.avals_in, context.avals_out
     emitted = mlir.emit_python_callback(
         context, evaluate, None, list(operands), *types, has_side_effect=False
     )
     return emitted[0]
+
+
+@cache
+def _finish_before_exit() -> None:
+    """A callback that starts while Python is ending hangs the process, or aborts it."""
+
+    @atexit.register
+    def wait() -> None:
+        for device in jax.local_devices(backend="cpu"):
+            x = jax.device_put(np.ones((128, 128), "f"), device)  # a tiny one would skip the queue
+            with contextlib.suppress(ValueError):  # a mesh is set
+                (x @ x).block_until_ready()
 
 
 def on_gpu(context: Any, *operands: Any, call: Call) -> Any:
@@ -84,8 +99,8 @@ def _refuse_gathering(context: Any) -> None:
         )
     if devices > 1:
         raise ArgumentError(
-            f"This function is sharded over {devices} devices, and XLA would gather the operands "
-            f"of a cublaslt_py call on each. {SHARDING_ADVICE}."
+            f"A cublaslt_py call is sharded over {devices} devices, and XLA would gather all its "
+            f"operands on each. {SHARDING_ADVICE}."
         )
 
 

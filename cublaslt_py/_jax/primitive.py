@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import xla
 
 from .._arguments import viewed
-from .._errors import ArgumentError
+from .._errors import ArgumentError, NotSupportedError
 from .._model import dtypes
 from .._model.arguments import Arguments
 from .._model.dtypes import DType
@@ -66,7 +66,7 @@ def _dense(slot: str, array: Any) -> Strided:
             f"{slot} has rank {len(shape)}; the limit is {MAX_RANK}. Merge some batch axes first."
         )
     if dtype.bits == 4 and len(shape) > 1 and shape[-1] % 2:
-        raise ArgumentError(
+        raise NotSupportedError(
             f"{slot} is {dtype} of shape {shape}, so XLA starts some of its rows inside a byte. "
             "Give its last axis an even length, or convert it to a wider type."
         )
@@ -81,13 +81,21 @@ def _view(x: Strided, dtype: DType, slot: str) -> Strided:
 def bind(operation: Operation, options: Any, inputs: Inputs) -> list[Any]:
     ordered = [(slot, inputs[slot]) for slot in operation.inputs if slot in inputs]
     numbers = tuple(x for x in ordered if type(x[1]) in (float, complex))
-    arrays = {slot: x for slot, x in ordered if type(x) not in (float, complex)}
+    arrays = {
+        slot: _in_whole_bytes(slot, x) for slot, x in ordered if type(x) not in (float, complex)
+    }
     call, types = (
         Call(operation, options, tuple(arrays), numbers),
         [*map(jax.typeof, arrays.values())],
     )
     _result_types(*types, call=call)  # before JAX can object, as it would to an unhashable option
     return list(PRIMITIVE.bind(*_varying_alike([*arrays.values()]), call=call))
+
+
+def _in_whole_bytes(slot: str, x: Any) -> Any:
+    """A small array of 4-bit integers is widened, where a weight like it would be refused."""
+    is_odd = x.ndim > 1 and x.shape[-1] % 2 and x.dtype.name in ("int4", "uint4")
+    return x.astype("int8") if is_odd and slot in ("zero_b", "bias", "addend") else x
 
 
 def _varying_alike(arrays: list[Any]) -> list[Any]:
@@ -111,7 +119,7 @@ def _result_types(*types: Any, call: Call) -> list[Any]:
             raise ArgumentError(f"{slot} is sharded as {x.sharding.spec}. {SHARDING_ADVICE}.")
     for result in results:
         if jax.dtypes.canonicalize_dtype(result.dtype.numpy) != result.dtype.numpy:
-            raise ArgumentError(
+            raise NotSupportedError(
                 f"The result is {result.dtype}, which JAX holds only with jax_enable_x64."
             )
     return [like(types[0], result.shape, result.dtype.numpy) for result in results]

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from .._model.strided import Strided, round_up
+from .._tensor import view
 from .framework import Framework, Result, in_bytes
 from .protocols import export_dlpack
 
@@ -27,7 +28,11 @@ def framework() -> Framework:
             raise ValueError(f"it is sharded over several devices. {SHARDING_ADVICE}")
         if stream == -1:  # which JAX refuses
             stream = None
-        return export_dlpack(array, stream)
+        if array.dtype.name not in ("int4", "uint4"):
+            return export_dlpack(array, stream)
+        with jax.ensure_compile_time_eval():  # JAX exports 4 bits only as FP4, which takes a copy
+            as_fp4 = jax.lax.bitcast_convert_type(array, "float4_e2m1fn")
+        return view(export_dlpack(as_fp4, stream), array.dtype)._array
 
     @functools.cache
     def zeros_on(device: int | None) -> Any:
