@@ -46,6 +46,7 @@ OURS_OUT = "out="
 OURS = "allocating"
 OURS_CUPY = "CuPy arrays"
 OURS_JAX = "JAX arrays"
+OURS_JAX_STREAM = "JAX arrays, stream="
 BARE = "bare cublasLtMatmul"
 TORCH_OUT = "torch._addmm_activation, out="
 TORCH = "torch._addmm_activation"
@@ -68,6 +69,7 @@ OTHER_PAIRS: Pairs = [
     (OURS, NVMATH_PLANNED, None),
     (OURS, NVMATH, None),
     (OURS_JAX, JAX, 0.7),
+    (OURS_JAX_STREAM, JAX, None),
 ]
 # By M and the weights' layout. On Hopper, (N, K) takes the decode kernel and (K, N) cuBLASLt.
 PAIRS: dict[tuple[int, str], Pairs] = {
@@ -168,6 +170,10 @@ class Problem(ExitStack):
         jitted = jax.jit(lambda x, weight, bias: jax.nn.gelu(x @ weight.T + bias))
         yield JAX, self.checked(lambda: jitted(x, weight, bias))
         yield OURS_JAX, self.checked(lambda: lt.linear(x, weight, bias, epilogue="gelu"))
+        yield (
+            OURS_JAX_STREAM,
+            self.checked(lambda: lt.linear(x, weight, bias, epilogue="gelu", stream=0)),
+        )
 
 
 def warm_calls(m: int, layout: str) -> None:

@@ -205,8 +205,8 @@ def test_eager_calls_compile_once_and_not_for_every_number(jax, jax_device, monk
 
     _jax._numbers_met.cache_clear()
     monkeypatch.setattr(_jax, "_MOST_SETS_OF_NUMBERS", 2)
-    traces, traced = [], _jax._traced
-    monkeypatch.setattr(_jax, "_traced", lambda *call: traces.append(call) or traced(*call))
+    traces, traced = [], _jax.traced
+    monkeypatch.setattr(_jax, "traced", lambda *call: traces.append(call) or traced(*call))
     _native.outdate_plans()
     a, b = jax.device_put((A, B))
     for alpha in 2 * [None, 1, 2, 3, 4]:

@@ -61,7 +61,13 @@ def case_id(value):
     return value if isinstance(value, str) else getattr(value, "__name__", "")
 
 
-@pytest.mark.parametrize(("function", "call", "names", "loops"), MAPS, ids=case_id)
+# The rules are the same on any device, so a GPU runs one case in three, and the first three.
+ON_DEVICES = [("cpu", *case) for case in MAPS] + [
+    pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in MAPS[:3] + MAPS[3::3]
+]
+
+
+@pytest.mark.parametrize(("device", "function", "call", "names", "loops"), ON_DEVICES, ids=case_id)
 def test_vmap_equals_a_loop(jax, jax_device, inputs, function, call, names, loops):
     shared = made(inputs, call)
     examples = [shared | made(inputs, {x: call[x] for x in names.split()}) for _ in range(10)]

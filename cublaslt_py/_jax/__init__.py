@@ -12,12 +12,10 @@ from jax.interpreters import ad, batching, mlir
 
 from .. import _native
 from .._errors import ArgumentError, NotSupportedError
-from .._model import dtypes
-from .._model.strided import Strided
 from .._operations import Operation
-from .._producers import classify
 from . import batches, gradients, lowering
-from .primitive import PRIMITIVE, bind
+from .primitive import PRIMITIVE
+from .tracing import HOST_NUMBERS, check_traceable, traced
 
 batching.primitive_batchers[PRIMITIVE] = batches.mapped
 ad.primitive_jvps[PRIMITIVE] = gradients.with_tangents
@@ -31,7 +29,6 @@ mlir.register_lowering(
 
 # Host numbers are compiled in, so a factor that changes at each call would compile at each call.
 _MOST_SETS_OF_NUMBERS = 64
-_HOST_NUMBERS = ("alpha", "beta")
 
 
 class _Pattern(NamedTuple):
@@ -39,16 +36,16 @@ class _Pattern(NamedTuple):
 
     arrays: tuple[int, ...]
     numbers: tuple[int, ...]
-    traced: bool
+    has_tracer: bool
     foreign: bool  # there is an `out`, or an array that cannot be an operand of XLA's
 
 
 def run(operation: Operation, options: tuple[Any, ...], stream: Any, *slots: Any) -> Any:
     """`_native.run` for a call with a JAX array. NotImplemented leaves the call to DLPack."""
     pattern = _pattern_of(operation, *map(type, slots))
-    if pattern.traced:
-        _check_traced(operation, stream, slots)
-        return _traced(operation, options, dict(zip(operation.inputs, slots, strict=False)))
+    if pattern.has_tracer:
+        check_traceable(operation, stream, slots)
+        return traced(operation, options, dict(zip(operation.inputs, slots, strict=False)))
     arrays = [slots[i] for i in pattern.arrays]
     if pattern.foreign or stream is not None or not all(map(_suits_xla, arrays)):
         return NotImplemented
@@ -70,12 +67,12 @@ def run(operation: Operation, options: tuple[Any, ...], stream: Any, *slots: Any
 @functools.lru_cache(1024)
 def _pattern_of(operation: Operation, *kinds: type) -> _Pattern:
     given = {i: kind for i, kind in enumerate(kinds) if kind is not type(None)}
-    operands = (i for i in given if operation.slots[i] not in (*_HOST_NUMBERS, "out"))
+    operands = (i for i in given if operation.slots[i] not in (*HOST_NUMBERS, "out"))
     arrays = tuple(i for i in operands if issubclass(given[i], jax.Array))
     numbers = tuple(i for i, kind in given.items() if issubclass(kind, Number | np.number))
-    traced = any(issubclass(kind, jax.core.Tracer) for kind in kinds)
+    has_tracer = any(issubclass(kind, jax.core.Tracer) for kind in kinds)
     foreign = len(kinds) - 1 in given or len(arrays) + len(numbers) < len(given)
-    return _Pattern(arrays, numbers, traced, foreign)
+    return _Pattern(arrays, numbers, has_tracer, foreign)
 
 
 def _suits_xla(array: Any) -> bool:
@@ -104,44 +101,7 @@ def _jitted(
     names = [operation.inputs[i] for i in (*pattern.arrays, *pattern.numbers)]
 
     def cublaslt_py(*arrays: Any) -> Any:
-        return _traced(operation, options, dict(zip(names, (*arrays, *numbers), strict=True)))
+        return traced(operation, options, dict(zip(names, (*arrays, *numbers), strict=True)))
 
     jitted: Callable[..., Any] = jax.jit(cublaslt_py)
     return jitted
-
-
-def _check_traced(operation: Operation, stream: Any, slots: tuple[Any, ...]) -> None:
-    if slots[-1] is not None:
-        raise ArgumentError("out is given, but a call with JAX tracers has none. Use its result.")
-    if stream is not None:
-        raise ArgumentError("stream is given, but a call with JAX tracers runs on XLA's stream.")
-    for slot, x in zip(operation.inputs, slots, strict=False):
-        if slot in _HOST_NUMBERS and isinstance(x, jax.core.Tracer):
-            raise ArgumentError(
-                f"{slot} is a JAX tracer, but must be a host number. Make it a static argument; "
-                "a traced factor of the product goes in dq_scale."
-            )
-
-
-def _traced(operation: Operation, options: tuple[Any, ...], given: dict[str, Any]) -> Any:
-    inputs = {slot: _input(operation, slot, x) for slot, x in given.items() if x is not None}
-    results = bind(operation, operation.options(*options), inputs)
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def _input(operation: Operation, slot: str, x: Any) -> Any:
-    """A JAX array or a Python number. NumPy's arrays are constants, as they are to JAX."""
-    if isinstance(x, jax.Array):
-        return x
-    if isinstance(x, np.ndarray):
-        described = Strided.dense(slot, dtypes.parse(x.dtype.name, slot), x.shape)
-        if x.size != 1 or not operation.is_number(described, False):
-            return jax.numpy.asarray(x)
-        x = x.reshape(())[()]
-    kind = classify(x, slot)
-    if not isinstance(kind, type):
-        raise ArgumentError(
-            f"{slot} is a {type(x).__name__}, but beside JAX tracers an array must be JAX's or "
-            "NumPy's. jax.dlpack.from_dlpack converts one, and b_dtype stands in for lt.view."
-        )
-    return kind(x)

@@ -30,7 +30,11 @@ def with_tangents(
 ) -> tuple[list[Any], list[Any]]:
     inputs = call.inputs([*map(jnp.asarray, operands)])
     problem = call.problem([*map(jax.typeof, operands)])
-    _check(call, problem, inputs)
+    if reason := _why_none(call, problem, inputs):
+        raise NotSupportedError(
+            f"This call has no gradient, as {reason}. Pass its arguments through "
+            "jax.lax.stop_gradient, or give it a jax.custom_vjp."
+        )
     pairs = zip(call.slots, tangents, strict=True)
     moving = {slot: x for slot, x in pairs if not isinstance(x, ad.Zero)}
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
@@ -67,25 +71,16 @@ def refuse_transposing(*_: Any, call: Call) -> NoReturn:
     raise NotSupportedError("JAX cannot transpose a cublaslt_py call. Use jax.vjp in its place.")
 
 
-def _check(call: Call, problem: Any, inputs: Inputs) -> None:
+def _why_none(call: Call, problem: Any, inputs: Inputs) -> str | None:
     if call.operation is not MATMUL:
-        reason = "only matmul and linear have one"
-    elif odd := [
-        x for x in (problem.a, problem.b, problem.out) if x.dtype not in FLOATS + COMPLEXES
-    ]:
-        reason = f"{odd[0].slot} is {odd[0].dtype}"
-    elif call.options.b_dtype is not None:
-        reason = "b_dtype is given"
-    elif grids := [
-        slot for slot in _FACTORS if math.prod(jnp.shape(inputs.get(slot, 1))[-2:]) != 1
-    ]:
-        reason = f"{grids[0]} has more than one value for a matrix"
-    else:
-        return
-    raise NotSupportedError(
-        f"This call has no gradient, as {reason}. Pass its arguments through "
-        "jax.lax.stop_gradient, or give it a jax.custom_vjp."
-    )
+        return "only matmul and linear have one"
+    for array in (problem.a, problem.b, problem.out):
+        if array.dtype not in FLOATS + COMPLEXES:
+            return f"{array.slot} is {array.dtype}"
+    for slot in _FACTORS:
+        if math.prod(jnp.shape(inputs.get(slot, 1))[-2:]) != 1:
+            return f"{slot} has more than one value for a matrix"
+    return None if call.options.b_dtype is None else "b_dtype is given"
 
 
 def _before_epilogue(options: Any, wide: Any, inputs: Inputs) -> Any:

@@ -54,7 +54,7 @@ def on_gpu(context: Any, *operands: Any, call: Call) -> Any:
     _refuse_gathering(context)
     _register_handler()
     results = context.avals_out
-    if not any(x.size for x in results):  # XLA's graphs cannot hold a call that launches nothing
+    if not any(x.size for x in results):  # there is nothing to launch
         return [mlir.ir_constant(np.empty(x.shape, x.dtype)) for x in results]
     arrays = zip(call.slots, operands, context.avals_in, strict=True)
     orders = [_order(call, *array) for array in arrays]

@@ -84,11 +84,9 @@ def bind(operation: Operation, options: Any, inputs: Inputs) -> list[Any]:
     arrays = {
         slot: _in_whole_bytes(slot, x) for slot, x in ordered if type(x) not in (float, complex)
     }
-    call, types = (
-        Call(operation, options, tuple(arrays), numbers),
-        [*map(jax.typeof, arrays.values())],
-    )
-    _result_types(*types, call=call)  # before JAX can object, as it would to an unhashable option
+    call = Call(operation, options, tuple(arrays), numbers)
+    # The checks come before JAX can object, as it would to an unhashable option.
+    _result_types(*map(jax.typeof, arrays.values()), call=call)
     return list(PRIMITIVE.bind(*_varying_alike([*arrays.values()]), call=call))
 
 
