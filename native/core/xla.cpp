@@ -112,10 +112,10 @@ constexpr void (*handle_for_xla)() = nullptr;
 
 }  // namespace
 
-void add_xla_call(std::int64_t key, XlaCall call) {
+void add_xla_call(std::int64_t key, const XlaCall& call) {
   auto& calls = immortal<XlaCalls>();
   const std::scoped_lock lock(calls.mutex);
-  calls.by_key.try_emplace(key, std::move(call));
+  calls.by_key.try_emplace(key, call);
 }
 
 void* xla_handler() { return reinterpret_cast<void*>(handle_for_xla); }

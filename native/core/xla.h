@@ -22,7 +22,7 @@ struct XlaCall {
 };
 
 // For custom calls whose one attribute is `key`. XLA does not say when they are gone, so it stays.
-void add_xla_call(std::int64_t key, XlaCall call);
+void add_xla_call(std::int64_t key, const XlaCall& call);
 
 // An XLA_FFI_Handler, or null if the build found no jaxlib.
 void* xla_handler();
