@@ -14,7 +14,7 @@ from .._operations.conv import CONV
 from .._operations.experts import GROUPED, ROUTED
 from .._operations.matmul import MATMUL
 from .._operations.quantize import QUANTIZE
-from .primitive import Call, bind
+from .primitive import Call, bind, is_array
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Batch:
         return tuple(jnp.shape(self.inputs[slot])[slot in self.mapped :])
 
     def is_array(self, slot: str) -> bool:
-        return slot in self.inputs and type(self.inputs[slot]) not in (float, complex)
+        return slot in self.inputs and is_array(self.inputs[slot])
 
     def reshape(self, slot: str, shape: Shape, rank: int = 0) -> None:
         """Each example, with axes of size 1 in front up to `rank`."""

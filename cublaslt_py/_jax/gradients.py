@@ -46,24 +46,16 @@ def _result_and_tangent(
 ) -> tuple[list[Any], list[Any]]:
     """`moving` has the tangents that are not known to be zero."""
     wide = jnp.result_type(inputs["a"], final, jnp.float32)
-
-    def derived(function: Callable[..., Any], *values: tuple[Any, Any]) -> tuple[Any, Any]:
-        """Of function(inputs, *values), where each value is given with its tangent."""
-        points, changes = zip(
-            ({slot: inputs[slot] for slot in moving}, moving), *values, strict=True
-        )
-        pair: tuple[Any, Any] = jax.jvp(
-            lambda x, *rest: function(inputs | x, *rest), points, changes
-        )
-        return pair
-
-    _, change = derived(functools.partial(_before_epilogue, options, wide))
+    point = {slot: inputs[slot] for slot in moving}
+    _, change = jax.jvp(lambda x: _before_epilogue(options, wide, inputs | x), (point,), (moving,))
     if options.epilogue is None and "scale_out" not in inputs:
         return bind(MATMUL, options, inputs), [change.astype(final)]
     # The epilogue's derivative needs its argument, which a fused call does not keep.
     linear = {slot: x for slot, x in inputs.items() if slot != "scale_out"}
     (sums,) = bind(MATMUL, options._replace(epilogue=None, out_dtype=wide), linear)
-    result, change = derived(functools.partial(_epilogue, options.epilogue), (sums, change))
+    result, change = jax.jvp(
+        lambda x, z: _epilogue(options.epilogue, inputs | x, z), (point, sums), (moving, change)
+    )
     return [result.astype(final)], [change.astype(final)]
 
 

@@ -4,8 +4,8 @@ import atexit
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -58,7 +58,7 @@ def on_gpu(context: Any, *operands: Any, call: Call) -> Any:
         return [mlir.ir_constant(np.empty(x.shape, x.dtype)) for x in results]
     arrays = zip(call.slots, operands, context.avals_in, strict=True)
     orders = [_order(call, *array) for array in arrays]
-    plans = _plans(call, partial(call.problem, context.avals_in, orders=orders))
+    plans = _plans(call, context.avals_in, orders)
     programs = {}
     for device, plan in plans.items():
         with _native.DeviceScope(device):
@@ -115,14 +115,14 @@ def _register_handler() -> None:
     jax.ffi.register_ffi_target(_TARGET, _native.xla_handler, platform="CUDA")
 
 
-def _plans(call: Call, problem_on: Callable[[int], Any]) -> dict[int, Plan]:
+def _plans(call: Call, types: Sequence[Any], orders: Sequence[Shape]) -> dict[int, Plan]:
     """For every GPU that can run the call: JAX lowers it before it says which will."""
     plans, refusals, pinned = {}, [], getattr(call.options, "algo", None)
     for device in (gpu.local_hardware_id for gpu in jax.local_devices(backend="gpu")):
         with _native.DeviceScope(device):
             _faults.warn_once(_runtime.card(device), False)
             try:
-                plan = build(call.operation, problem_on(device), pinned)
+                plan = build(call.operation, call.problem_on(device, types, orders), pinned)
             except (ArgumentError, NotSupportedError) as refusal:
                 refusals.append(refusal)
             else:

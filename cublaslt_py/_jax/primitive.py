@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from .._model.dtypes import DType
 from .._model.strided import Shape, Strided, dense_strides, resized
 from .._native import MAX_RANK, XLA_ALIGNMENT
 from .._operations import Operation
-from .._producers.jax import SHARDING_ADVICE
+from .._producers.jax import SHARDING_ADVICE, can_hold
 
 Inputs = Mapping[str, Any]  # by slot: JAX arrays, and Python's float or complex
 
@@ -40,21 +40,21 @@ class Call:
     def inputs(self, operands: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.slots, operands, strict=True)) | dict(self.numbers)
 
-    def problem(
-        self, types: Sequence[Any], device: int | None = None, orders: Sequence[Shape] = ()
-    ) -> Any:
-        """For dense operands of these types. An order lists the axes from the slowest in memory."""
-        given = {slot: _dense(slot, x) for slot, x in zip(self.slots, types, strict=True)}
-        for (slot, x), order in zip(given.items(), orders, strict=False):
-            steps = dense_strides(tuple(x.shape[axis] for axis in order))
-            given[slot] = x.reshaped(x.shape, [steps[order.index(i)] for i in range(len(order))])
-        arrays = viewed(given, self.options, _view)
-        arguments = Arguments(device, arrays, dict(self.numbers), strides_scales=False)
-        new = self.operation.describe(self.options, arguments).results[0]
+    def problem(self, types: Sequence[Any]) -> Any:
+        """The checks, for operands of these shapes and dtypes."""
+        return self._described([*map(_dense, self.slots, types)], None)
+
+    def problem_on(self, device: int, types: Sequence[Any], orders: Sequence[Shape]) -> Any:
+        """With the operands' axes in those orders in memory, and the result as XLA gives it."""
+        new = self.problem(types).results[0]
         out = Strided("out", new.dtype, new.shape, dense_strides(new.shape), XLA_ALIGNMENT)
-        return self.operation.describe(
-            self.options, replace(arguments, arrays=arrays | {"out": out})
-        )
+        operands = map(_in_order, map(_dense, self.slots, types), orders)
+        return self._described([*operands, out], device)
+
+    def _described(self, arrays: Sequence[Strided], device: int | None) -> Any:
+        by_slot = viewed({x.slot: x for x in arrays}, self.options, _view)
+        arguments = Arguments(device, by_slot, dict(self.numbers), strides_scales=False)
+        return self.operation.describe(self.options, arguments)
 
 
 def _dense(slot: str, array: Any) -> Strided:
@@ -73,17 +73,26 @@ def _dense(slot: str, array: Any) -> Strided:
     return Strided(slot, dtype, shape, dense_strides(shape), XLA_ALIGNMENT)
 
 
+def _in_order(x: Strided, order: Shape) -> Strided:
+    """Dense, with `order` listing its axes from the slowest."""
+    steps = dense_strides(tuple(x.shape[axis] for axis in order))
+    return x.reshaped(x.shape, [steps[order.index(axis)] for axis in range(len(order))])
+
+
 def _view(x: Strided, dtype: DType, slot: str) -> Strided:
     layout: tuple[Shape, Shape] = x.shape, dense_strides(x.shape)
     return Strided(slot, dtype, *resized(*layout, x.dtype.bits, dtype.bits, slot), x.alignment)
 
 
+def is_array(value: Any) -> bool:
+    """Of one of the Inputs."""
+    return type(value) not in (float, complex)
+
+
 def bind(operation: Operation, options: Any, inputs: Inputs) -> list[Any]:
     ordered = [(slot, inputs[slot]) for slot in operation.inputs if slot in inputs]
-    numbers = tuple(x for x in ordered if type(x[1]) in (float, complex))
-    arrays = {
-        slot: _in_whole_bytes(slot, x) for slot, x in ordered if type(x) not in (float, complex)
-    }
+    numbers = tuple((slot, x) for slot, x in ordered if not is_array(x))
+    arrays = {slot: _in_whole_bytes(slot, x) for slot, x in ordered if is_array(x)}
     call = Call(operation, options, tuple(arrays), numbers)
     # The checks come before JAX can object, as it would to an unhashable option.
     _result_types(*map(jax.typeof, arrays.values()), call=call)
@@ -116,7 +125,7 @@ def _result_types(*types: Any, call: Call) -> list[Any]:
         if any(x.sharding.spec) and x.sharding.mesh.size > 1:
             raise ArgumentError(f"{slot} is sharded as {x.sharding.spec}. {SHARDING_ADVICE}.")
     for result in results:
-        if jax.dtypes.canonicalize_dtype(result.dtype.numpy) != result.dtype.numpy:
+        if not can_hold(result.dtype):
             raise NotSupportedError(
                 f"The result is {result.dtype}, which JAX holds only with jax_enable_x64."
             )

@@ -4,6 +4,7 @@ import functools
 import sys
 from typing import Any
 
+from .._model.dtypes import DType
 from .._model.strided import Strided, round_up
 from .._tensor import view
 from .framework import Framework, Result, in_bytes
@@ -11,6 +12,11 @@ from .protocols import export_dlpack
 
 OLDEST_TRACED = (0, 6, 2)
 SHARDING_ADVICE = "Call this inside jax.shard_map, with all of the mesh's axes manual"
+
+
+def can_hold(dtype: DType) -> bool:
+    """64-bit types may be switched off."""
+    return bool(sys.modules["jax"].dtypes.canonicalize_dtype(dtype.numpy) == dtype.numpy)
 
 
 @functools.cache
@@ -49,8 +55,8 @@ def framework() -> Framework:
             with jax.ensure_compile_time_eval():  # the caller may be tracing something else
                 return zeros_on(device)(rounded, "uint8")
 
-        if jax.dtypes.canonicalize_dtype(result.dtype.numpy) != result.dtype.numpy:
-            return in_bytes(result, allocate)  # 64-bit types are switched off
+        if not can_hold(result.dtype):
+            return in_bytes(result, allocate)
         return in_bytes(result, allocate, jax.dlpack.from_dlpack)
 
     return Framework(
