@@ -75,9 +75,8 @@ def scanned(
     layer: Layer, layers: list[tuple[Any, ...]], unroll: bool = False
 ) -> Callable[[Any], Any]:
     def model(stacked: tuple[Any, ...], x: Any) -> Any:
-        return jax.lax.scan(lambda x, arrays: (layer(x, *arrays), None), x, stacked, unroll=unroll)[
-            0
-        ]
+        x, _ = jax.lax.scan(lambda x, arrays: (layer(x, *arrays), None), x, stacked, unroll=unroll)
+        return x
 
     return partial(jax.jit(model), jax.tree.map(lambda *x: jnp.stack(x), *layers))
 
@@ -156,7 +155,7 @@ def main(options: Namespace) -> None:
         print("JAX is not installed.")
         return
     if wanted(options, "wide"):
-        sweep("Wide layers", listed, 4096, dict.fromkeys(OURS, (4, 64, 256, 2048)))
+        sweep("Wide layers", listed, 4096, dict.fromkeys(OURS, (1, 4, 64, 256, 2048, 4096)))
     if wanted(options, "narrow"):
         sweep("Narrow layers", listed, 256, {"bf16": (4, 256), FLAX: (4, 256)})
     if wanted(options, "scan"):
