@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,11 @@ from torch.nn import functional
 
 import cublaslt_py as lt
 from harness.operands import cold_count, normal
-from harness.report import at_least, attempt, row, summary_row, summary_table, table
+from harness.report import Table, Time, attempt
 from harness.runner import run, wanted
-from harness.timing import Call, check, gpu_times, host_times, looped
+from harness.timing import ROUNDS, Call, check, gpu_times, host_times, looped
 
+PLAIN, FUSED = "`F.conv`", "cuDNN's fused call"
 MOST_COPIES = 64  # of the weights, so the smallest stay in the L2 cache, for both sides
 ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda x: x,
@@ -34,7 +36,6 @@ class Layer(NamedTuple):
     bias: bool = True
     residual: bool = False
     dtype: torch.dtype = torch.bfloat16
-    target: float | None = None
 
     @property
     def padding(self) -> int:
@@ -71,9 +72,9 @@ class Layer(NamedTuple):
                 return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
             return torch.cudnn_convolution_add_relu(x, weight, addend, 1, bias, *geometry)
 
-        calls = {"ours": partial(lt.conv, x, bias=bias, **options), "plain": plain}
+        calls = {"ours": partial(lt.conv, x, bias=bias, **options), PLAIN: plain}
         if self.epilogue == "relu" and axes > 1:
-            calls["fused"] = fused
+            calls[FUSED] = fused
         count = min(cold_count(weight.nbytes), MOST_COPIES)
         return {
             name: [partial(call, weight.clone()) for _ in range(count)]
@@ -82,8 +83,8 @@ class Layer(NamedTuple):
 
 
 LAYERS = {
-    "ViT": Layer((32, 3, 224, 224), 768, 16, 16, target=5),
-    "CLIP": Layer((8, 3, 336, 336), 1024, 14, 14, target=5),
+    "ViT": Layer((32, 3, 224, 224), 768, 16, 16),
+    "CLIP": Layer((8, 3, 336, 336), 1024, 14, 14),
     "ResNet's stem": Layer((32, 3, 224, 224), 64, 7, 2),
     "ResNet, 1x1": Layer((32, 256, 14, 14), 1024, 1),
     "ResNet, early": Layer((32, 64, 56, 56), 64, 3),
@@ -92,14 +93,12 @@ LAYERS = {
     "ResNet, late, one image": Layer((1, 512, 7, 7), 512, 3),
     "U-Net": Layer((2, 640, 64, 64), 640, 3),
     "VAE": Layer((1, 128, 512, 512), 128, 3),
-    "Whisper": Layer((4, 1280, 3000), 1280, 3, 2, last=False, epilogue="gelu", target=2),
+    "Whisper": Layer((4, 1280, 3000), 1280, 3, 2, last=False, epilogue="gelu"),
 }
 # As a model's own layers run: in torch's default order, with the activation left to the model.
-CONTIGUOUS = {
-    name: x._replace(last=False, epilogue=None, target=None) for name, x in LAYERS.items()
-}
+CONTIGUOUS = {name: x._replace(last=False, epilogue=None) for name, x in LAYERS.items()}
 BEYOND = {
-    "Whisper, exact GELU": LAYERS["Whisper"]._replace(epilogue="gelu_erf", target=None),
+    "Whisper, exact GELU": LAYERS["Whisper"]._replace(epilogue="gelu_erf"),
     "Whisper's first layer": Layer((4, 128, 3000), 1280, 3, last=False, epilogue="gelu_erf"),
     "wav2vec 2.0": Layer((4, 512, 16000), 512, 3, 2, last=False, epilogue="gelu_erf"),
     "ViT, one image": Layer((1, 3, 224, 224), 768, 16, 16),
@@ -119,28 +118,27 @@ BEYOND = {
 PARTS = {
     "Channels last with ReLU; Whisper contiguous with GELU": LAYERS,
     "Contiguous, with no activation": CONTIGUOUS,
-    "Beyond the targets": BEYOND,
+    "Further layers": BEYOND,
 }
 
 
-def compare(title: str, layers: Mapping[str, Layer]) -> list[float]:
-    columns = "cuDNN, fused", "`F.conv`", "ours", "speed", "target", "steps"
-    table(title, "layer", "x to channels, filter/stride", *columns)
-    ratios = []
+def race(layer: Layer, rounds: int = ROUNDS) -> tuple[Time, dict[str, Time], str]:
+    """Our time, the peers', and our steps."""
+    calls = layer.contenders()
+    for contender in calls.values():
+        check(contender[0](), calls[PLAIN][0]())
+    times = dict(zip(calls, gpu_times(*calls.values(), rounds=rounds), strict=True))
+    first: Any = calls["ours"][0]
+    steps = lt.plan_for(lt.conv, *first.args, **first.keywords).steps
+    return times.pop("ours"), times, " + ".join(dict.fromkeys(step.kind for step in steps))
+
+
+def compare(title: str, layers: Mapping[str, Layer]) -> None:
+    table = Table(title, "layer", "input to channels, filter/stride")
     for name, layer in layers.items():
         with attempt(name):
-            calls = layer.contenders()
-            first: Any = calls["ours"][0]
-            for contender in calls.values():
-                check(contender[0](), calls["plain"][0]())
-            times = dict(zip(calls, gpu_times(*calls.values()), strict=True))
-            ours = times.pop("ours")
-            ratios.append(min(times.values()) / ours)
-            steps = lt.plan_for(lt.conv, *first.args, **first.keywords).steps
-            kinds = " + ".join(dict.fromkeys(step.kind for step in steps))
-            peers = times.get("fused", ""), times["plain"]
-            row(name, layer, *peers, ours, *at_least(ratios[-1], layer.target), kinds)
-    return ratios
+            ours, peers, steps = race(layer)
+            table.compare(name, layer, ours=ours, peers=peers, notes={"steps": steps})
 
 
 # Layers that convert takes and leaves: the input, the channels, the filter and its stride.
@@ -188,43 +186,32 @@ KINDS = {
 }
 
 
-def beside_torchs_layer(layer: Layer) -> list[float]:
-    """With a bias, which torch adds in a pass of its own, and without one."""
-    ratios = []
-    for bias in (True, False):
-        calls = layer._replace(bias=bias).contenders()
-        check(calls["ours"][0](), calls["plain"][0]())
-        ours, peer = gpu_times(calls["ours"], calls["plain"], rounds=5)
-        ratios.append(peer / ours)
-    return ratios
-
-
 def compare_kinds() -> None:
-    orders = (
-        f"{order}{bias}" for order in ("contiguous", "channels last") for bias in ("", ", no bias")
+    """With a bias, which torch adds in a pass of its own, and without one."""
+    table = Table(
+        "Kinds of layer that `convert` takes or leaves, with no activation", "kind", "layer"
     )
-    table("Speed beside `F.conv`, with no activation", "kind", "layer", *orders)
     for kind, cases in KINDS.items():
-        for case in cases:
-            layers = [Layer(*case, last=last, epilogue=None) for last in (False, True)]
-            with attempt(str(layers[0])):
-                ratios = (x for layer in layers for x in beside_torchs_layer(layer))
-                row(kind, layers[0], *(f"{ratio:.2f}x" for ratio in ratios))
+        for case, last, bias in product(cases, (False, True), (True, False)):
+            layer = Layer(*case, last=last, epilogue=None, bias=bias)
+            form = ("channels last" if last else "contiguous") + ", no bias" * (not bias)
+            with attempt(f"{layer}, {form}"):
+                ours, peers, _ = race(layer, rounds=5)
+                table.compare(kind, layer, size=form, ours=ours, peers=peers)
 
 
 def main(options: Namespace) -> None:
     torch.backends.cudnn.benchmark = True
-    ratios = {title: compare(title, x) for title, x in PARTS.items() if wanted(options, title)}
-    summary_table()
-    for title, found in ratios.items():
-        summary_row(title, found, *((1.6, 0.85) if PARTS[title] is LAYERS else ()))
+    for title, layers in PARTS.items():
+        if wanted(options, title):
+            compare(title, layers)
     if wanted(options, "Kinds of layer"):
         compare_kinds()
     if wanted(options, "Host time"):
-        calls = Layer((1, 64, 8, 8), 64, 3).contenders()
-        times = host_times({name: looped(x[0]) for name, x in calls.items()})
-        table("Host time of a small call", "cuDNN, fused", "`F.conv`", "ours")
-        row(times["fused"], times["plain"], times["ours"])
+        layer = Layer((1, 64, 8, 8), 64, 3)
+        times = host_times({name: looped(x[0]) for name, x in layer.contenders().items()})
+        table = Table("Host time of a small call", "layer")
+        table.compare(layer, ours=times.pop("ours"), peers=times)
 
 
 if __name__ == "__main__":

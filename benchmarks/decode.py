@@ -3,6 +3,7 @@
 import ctypes
 from argparse import Namespace
 from functools import partial
+from itertools import product
 
 from harness import native
 from harness.operands import (
@@ -13,24 +14,24 @@ from harness.operands import (
     LLAMA_LAYERS,
     MXFP4,
     NVFP4,
-    Format,
     Layer,
     Operand,
     compiled,
     torch_product,
 )
-from harness.report import LEVEL, at_least, attempt, row, summary_row, summary_table, table
-from harness.runner import on_h200, run, wanted
-from harness.timing import duel, gpu_times
+from harness.report import Table, attempt
+from harness.runner import run, wanted
+from harness.timing import check, gpu_times
 
 BATCH_SIZES = (1, 4, 8, 16)
 
 Shapes = dict[str, tuple[int, int]]
 
-LLAMA: Shapes = {f"{n}x{k}": (n, k) for n, k in ((1024, 4096), *LLAMA_LAYERS)}
+LLAMA: Shapes = {f"{n}x{k}": (n, k) for n, k in LLAMA_LAYERS}
 OTHER_MODELS: Shapes = {
     f"{model} {n}x{k}": (n, k)
     for model, layers in {
+        "Llama-3-8B, k or v alone,": ((1024, 4096),),
         "Qwen2.5-7B": ((4608, 3584), (37888, 3584), (3584, 18944)),
         "Qwen2.5-0.5B": ((1152, 896), (9728, 896), (896, 4864)),
         "Gemma-2-2B": ((4096, 2304), (18432, 2304), (2304, 9216)),
@@ -41,64 +42,59 @@ OTHER_MODELS: Shapes = {
 }
 FP8_OTHERS: Shapes = {label: (n, k) for label, (n, k) in OTHER_MODELS.items() if n % 16 == 0}
 
+# A table's title, its layers, and the formats of the activations and of the weights in each row.
+SHEETS = (
+    (
+        "Llama-3-8B",
+        LLAMA,
+        {
+            "bf16": (BF16, BF16),
+            "bf16 by int8": (BF16, INT8_ROWS),
+            "bf16 by FP8": (BF16, FP8_ROWS),
+            "bf16 by NVFP4": (BF16, NVFP4),
+            "bf16 by MXFP4": (BF16, MXFP4),
+            "FP8, row and column scales": (FP8_ROWS, FP8_ROWS),
+        },
+    ),
+    ("Other layers", OTHER_MODELS, {"bf16": (BF16, BF16)}),
+    ("Other layers", FP8_OTHERS, {"FP8, tensor scales": (FP8_TENSOR, FP8_TENSOR)}),
+)
+
 
 def read_only(library: ctypes.CDLL, weight: Operand) -> None:
     size = ctypes.c_size_t(weight.values.nbytes)
     native.succeed(library.read_only(native.address(weight.values), size, native.current_stream()))
 
 
-def beside_compiled() -> list[float]:
-    table("bf16, M = 1, beside torch.compile", "N x K", "ours", "peer", "ratio")
-    ratios = []
+def beside_compiled() -> None:
+    table = Table("Beside the compiler, in bf16, by M", "N x K")
     for label, (n, k) in LLAMA.items():
-        with attempt(label):
-            layer = Layer(n, k, BF16)
-            x = layer.activations(1)
-            ours, peer = duel(layer.ours(x), layer.peer(x, compiled(torch_product)))
-            ratios.append(peer / ours)
-            row(label, ours, peer, at_least(peer / ours, None)[0])
-    return ratios
+        layer = Layer(n, k, BF16)
+        for m in (min(BATCH_SIZES), max(BATCH_SIZES)):
+            with attempt(f"{label}, M = {m}"):
+                x = layer.activations(m)
+                calls, peers = (
+                    layer.ours(x),
+                    (layer.peer(x), layer.peer(x, compiled(torch_product))),
+                )
+                check(calls[0](), peers[1][0]())
+                ours, *theirs = gpu_times(calls, *peers)
+                times = dict(zip(("`torch.mm`", "`torch.compile`"), theirs, strict=True))
+                table.compare(label, size=m, ours=ours, peers=times)
 
 
 def main(options: Namespace) -> None:
-    library = None
-    with attempt("building the read-only kernel"):
-        library = native.build("read_only.cu")
-    summary: list[tuple[str, list[float], float | None, float | None]] = []
-
-    def measure(
-        title: str,
-        shapes: Shapes,
-        formats: tuple[Format, Format],
-        mean: float | None = None,
-        worst: float | None = None,
-    ) -> None:
-        if not wanted(options, title):
-            return
-        table(f"{title} / ours", "N x K", "read only", *(f"M = {m}" for m in BATCH_SIZES))
-        ratios: list[float] = []
-        for label, (n, k) in shapes.items():
-            with attempt(label):
-                layer = Layer(n, k, *formats)
-                floor: object = ""
-                if library:
+    library = native.build("read_only.cu")
+    for title, shapes, kinds in SHEETS:
+        table = Table(f"{title}, by M", "operands", "N x K", "only reading the weights")
+        for (name, formats), (label, (n, k)) in product(kinds.items(), shapes.items()):
+            if wanted(options, f"{title} {name}"):
+                with attempt(f"{name}, {label}"):
+                    layer = Layer(n, k, *formats)
                     (floor,) = gpu_times([partial(read_only, library, w) for w in layer.weights])
-                ratios += layer.sweep(BATCH_SIZES, label, floor)
-        summary.append((title, ratios, mean, worst))
-
-    measure("bf16: torch.mm", LLAMA, (BF16, BF16), 1.15 if on_h200() else 1.2, LEVEL)
-    measure("bf16, other models: torch.mm", OTHER_MODELS, (BF16, BF16), worst=LEVEL)
-    measure("bf16 x int8, channel scales: bf16 torch.mm", LLAMA, (BF16, INT8_ROWS), 1.7)
-    measure("bf16 x FP8, channel scales: bf16 torch.mm", LLAMA, (BF16, FP8_ROWS), 1.7)
-    measure("bf16 x NVFP4: bf16 torch.mm", LLAMA, (BF16, NVFP4), 2.2)
-    measure("bf16 x MXFP4: bf16 torch.mm", LLAMA, (BF16, MXFP4), 2.2)
-    measure("FP8, row and column scales: torch._scaled_mm", LLAMA, (FP8_ROWS, FP8_ROWS), 1.4)
-    measure("FP8, other models: torch._scaled_mm", FP8_OTHERS, (FP8_TENSOR, FP8_TENSOR))
+                    layer.sweep(table, BATCH_SIZES, name, label, f"{floor:.1f} µs")
     if options.compile and wanted(options, "torch.compile"):
-        summary.append(("bf16, M = 1: torch.compile", beside_compiled(), None, None))
-    summary_table()
-    for line in summary:
-        summary_row(*line)
+        beside_compiled()
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from harness.operands import (
     random_operand,
 )
 from harness.processes import CORES, workers
-from harness.report import attempt, row, table
+from harness.report import Table, attempt
 from harness.runner import run, wanted
 from harness.timing import check, gpu_times
 from quantized import FORMATS, WEIGHT_ONLY
@@ -102,7 +102,7 @@ def cells_of(kind: str) -> Iterator[Cell]:
 
 def main(options: Namespace) -> None:
     cells = [cell for kind in KINDS if wanted(options, kind) for cell in cells_of(kind)]
-    table("The default's time over the best", "operands", "cells", "mean", "worst", "where")
+    table = Table("The default's time over the best", "operands", "cells", "mean", "worst", "where")
     with workers(CORES - 1) as pool:
         start_compiling = cache(lambda x: pool.submit(compiler.cubin, x, H200.capability))
         jobs = {cell: contenders(cell, start_compiling) for cell in cells}
@@ -118,7 +118,7 @@ def main(options: Namespace) -> None:
                         write_record(options.record, cell, times)
             worst = max(ratios, key=ratios.get)
             figures = (f"{x:.3f}x" for x in (mean(ratios.values()), ratios[worst]))
-            row(kind, len(ratios), *figures, "x".join(map(str, worst[1:])))
+            table.row(kind, len(ratios), *figures, "x".join(map(str, worst[1:])))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,15 @@
 """A whole layer of experts, untuned, beside torch._grouped_mm, Humming and recorded figures.
 
 `--only` is matched against each cell's part, model, format and tokens, such as
-"uniform Mixtral int4 16". The parts are uniform, skewed, growth, grouped and Ampere.
+"uniform Mixtral int4 16". The parts are uniform, skewed, long, growth, grouped and Ampere.
 """
 
 import ctypes
-import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from itertools import groupby, product
-from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +21,7 @@ from harness.memory import MIB, Memory
 from harness.mixtures import Copies, Model, Turn, Weights, cold_turns, random_weights, reference
 from harness.operands import BF16, FP8_BLOCKS, INT4, MXFP4, Format, Operand, normal
 from harness.processes import CORES, workers
-from harness.report import attempt, failures, row, table
+from harness.report import Table, attempt, entries_of, keep
 from harness.runner import on_h200, run, wanted
 from harness.specialists import TOLERANCE
 from harness.timing import Call, capture, check, gpu_times
@@ -56,11 +54,19 @@ SHEETS = (
     ("uniform", (GPT_OSS,), ("bf16", "MXFP4"), TOKENS),
     ("uniform", (DEEPSEEK,), ("FP8", "int4"), TOKENS),
     ("skewed", (QWEN,), FORMATS, TOKENS[1:]),
-    ("growth", (QWEN, MIXTRAL), FORMATS, (4096, 40960)),
+    ("long", (QWEN, MIXTRAL), FORMATS, (16384,)),
+    ("growth", (QWEN, MIXTRAL), FORMATS, (40960,)),
     ("grouped", (QWEN, MIXTRAL), ("bf16",), TOKENS),
     ("Ampere", (QWEN,), ("bf16", "FP8", "int4"), (1, 16, 128, 1024)),
 )
-CONTESTED = ("uniform", "skewed")
+CONTESTED = ("uniform", "skewed", "long")
+TITLES = {
+    "uniform": "Uniform routing",
+    "skewed": "Skewed routing",
+    "long": "Long prefills",
+    "growth": "Long prefills",
+    "Ampere": "An Ampere card's routes on this one",
+}
 
 weights_of = cache(random_weights)
 library = cache(native.build)
@@ -85,12 +91,12 @@ class Cell(NamedTuple):
 
     @property
     def rounds(self) -> int:
-        return 9 if self.tokens < 1024 else 5 if self.tokens <= 4096 else 3
+        return 9 if self.tokens <= 4096 else 5
 
     @property
     def recorded(self) -> float | None:
         times = RECORDED.get((self.model, self.name))
-        comparable = times and self.part in ("uniform", "Ampere") and on_h200()
+        comparable = times and self.part == "uniform" and on_h200()
         return float(times[TOKENS.index(self.tokens)]) if comparable else None
 
     def turns(self, expert_bytes: int | None = None) -> list[Turn]:
@@ -130,13 +136,9 @@ def our_plans(cell: Cell) -> list[lt.Plan]:
     return [lt.plan_for(call.func, *call.args, **call.keywords) for call in calls]
 
 
-def steps_of(*plans: lt.Plan) -> str:
-    return "; ".join(" + ".join(step.kind for step in plan.steps) for plan in plans)
-
-
-def compile_ahead(cells: Sequence[Cell], with_peers: bool) -> None:
+def compile_ahead(cells: Sequence[Cell]) -> None:
     """On all cores. An error comes again when its cell is timed, and is reported then."""
-    contested = [cell for cell in cells if with_peers and cell.part in CONTESTED]
+    contested = [cell for cell in cells if cell.part in CONTESTED]
     with ThreadPoolExecutor(CORES) as threads:
         for source in ("glue.cu", "read_only.cu") if contested else ("read_only.cu",):
             threads.submit(library, source)
@@ -147,7 +149,7 @@ def compile_ahead(cells: Sequence[Cell], with_peers: bool) -> None:
             threads.submit(our_plans, cell)
         jobs: dict[tuple[str, ...], Future[Any]] = {}
         for cell in contested:
-            with attempt(f"preparing the peer of {cell}", trace=True):
+            with attempt(f"preparing the peer of {cell}"):
                 peer = peer_for(cell.model, cell.form, cell.weights)
                 for job in peer.compilations(cell.tokens) if peer else ():
                     if job.args not in jobs:
@@ -177,90 +179,50 @@ def read_only_time(cell: Cell, turns: Sequence[Turn]) -> float:
     return gpu_times(calls, rounds=5)[0]
 
 
-class Timing(NamedTuple):
-    cell: Cell
-    ours: float | None
-    peer: float | None  # the fastest of its ways, like the next
-    presorted: float | None
-
-    def beside(self, other: float | None) -> float | None:
-        return other / self.ours if other and self.ours else None
-
-    @property
-    def ratios(self) -> tuple[float | None, ...]:
-        return tuple(map(self.beside, (self.peer, self.presorted, self.cell.recorded)))
-
-
-def _ratio(ratio: float | None) -> str:
-    return f"{ratio:.2f}x" if ratio else ""
-
-
-def time_layer(cell: Cell, copies: Copies, peer: Peer | None) -> Timing:
-    """Prints a row. Whoever gives the right result takes turns in one series of replays."""
+def time_layer(cell: Cell, copies: Copies, peer: Peer | None) -> None:
+    """Ours and each of the peer's ways are checked, and take turns in one series of replays."""
     turns = cell.turns()
     sample, expected = reference(cell.weights, cell.form, turns[-1])
     tolerance = FP8_TOLERANCE if cell.form == FP8_BLOCKS else TOLERANCE
-    entries: dict[tuple[str, str], list[Call]] = {}
-    errors: dict[tuple[str, str], float] = {}
+    entries: list[tuple[str, list[Call]]] = []
 
-    def enter(column: str, way: str, calls: list[Call]) -> None:
-        errors[column, way] = check(replayed(calls[-1])[sample], expected, tolerance)
-        entries[column, way] = calls
+    def enter(name: str, calls: list[Call]) -> None:
+        check(replayed(calls[-1])[sample], expected, tolerance)
+        entries.append((name, calls))
 
-    steps, scratch, floor = "", "", ""
-    with attempt(str(cell), trace=True):
-        plans = our_plans(cell)
-        steps, scratch = steps_of(*plans), " + ".join(f"{x.scratch_bytes / MIB:.1f}" for x in plans)
-        enter("ours", "", [partial(our_layer, copies[turn.copy], turn) for turn in turns])
-    for way in peer.ways(cell.tokens) if peer else ():
-        label = f"{peer.name}, {way}"
-        with attempt(f"{cell}: {label}", trace=True):
-            for column in ("peer", "presorted"):
-                calls = peer.calls(library("glue.cu"), way, turns, column == "presorted")
-                enter(column, label, calls)
-    times = gpu_times(*entries.values(), rounds=cell.rounds) if entries else []
-    best: dict[str, tuple[float, str]] = {}
-    for taken, (column, way) in sorted(zip(times, entries, strict=True)):
-        best.setdefault(column, (taken, way))
-    if cell.part != "growth":
-        with attempt(f"{cell}: read only", trace=True):
-            floor = read_only_time(cell, turns)
-
-    timing = Timing(cell, *(best[x][0] if x in best else None for x in Timing._fields[1:]))
-    others = timing.peer, timing.presorted, cell.recorded
-    beside = [f"{x:.1f} {_ratio(timing.beside(x))}" if x else "" for x in others]
-    error = " / ".join(f"{errors[x, best[x][1]]:.1%}" for x in ("ours", "peer") if x in best)
-    way = best["peer"][1] if "peer" in best else ""
-    ours = timing.ours or "failed"
-    row(cell.name, cell.tokens, ours, floor, *beside, way, error, scratch, steps)
-    return timing
+    enter("ours", [partial(our_layer, copies[turn.copy], turn) for turn in turns])
+    for way, presorted in product(peer.ways(cell.tokens) if peer else (), (False, True)):
+        name = peer.name + ", its sort not timed" * presorted
+        with attempt(f"{cell}: {name}, {way}"):
+            enter(name, peer.calls(library("glue.cu"), way, turns, presorted))
+    times: dict[str, float] = {}  # of each one's fastest way
+    measured = gpu_times(*(calls for _, calls in entries), rounds=cell.rounds)
+    for (name, _), taken in zip(entries, measured, strict=True):
+        times[name] = min(taken, times.get(name, taken))
+    if cell.recorded:
+        times["the recorded peers"] = cell.recorded
+    notes = {"scratch, MiB": max(plan.scratch_bytes for plan in our_plans(cell)) / MIB}
+    if cell.part == "uniform":
+        notes["only reading the weights, µs"] = read_only_time(cell, turns)
+    table = Table(f"{TITLES[cell.part]}, by tokens", "model", "weights")
+    ours = times.pop("ours")
+    table.compare(cell.model.name, cell.name, size=cell.tokens, ours=ours, peers=times, notes=notes)
 
 
-def time_layers(cells: Sequence[Cell], with_peers: bool) -> list[Timing]:
-    """One model's table in one part."""
-    part, model, *_ = cells[0]
-    table(
-        f"{model.name}, {part}: {model.experts} experts, {model.choices} a token, "
-        f"hidden {model.hidden}, inner {model.inner}",
-        *("weights", "tokens", "ours", "read only", "peer", "peer, sort not timed"),
-        *("best recorded peer", "peer's way", "error: ours / peer", "scratch, MiB", "steps"),
-    )
-    timings = []
-    for _, same in groupby(cells, key=lambda cell: cell.name):
+def time_layers(cells: Sequence[Cell]) -> None:
+    for (part, model, _), same in groupby(cells, key=lambda cell: cell[:3]):
         copies = peer = None
         Memory.after_release()
         for cell in same:
-            copies = copies or Copies(cell.weights)
-            if with_peers and part in CONTESTED and not peer:
-                with attempt(f"preparing the peer of {cell}", trace=True):
-                    peer = peer_for(model, cell.form, cell.weights)
-            with attempt(str(cell), trace=True):
-                timings.append(time_layer(cell, copies, peer))
+            with attempt(str(cell)):
+                copies = copies or Copies(cell.weights)
+                if part in CONTESTED:
+                    peer = peer or peer_for(model, cell.form, cell.weights)
+                time_layer(cell, copies, peer)
             torch.cuda.empty_cache()  # the graphs' pools, which a capture could not free
-    return timings
 
 
-def time_grouped(cell: Cell, index: int, ours: Copies, theirs: Copies | None) -> None:
+def time_grouped(cell: Cell, index: int, ours: Copies, theirs: Copies) -> None:
     """One bare product on sorted rows: the first of a layer or the second."""
     model, stored = cell.model, cell.weights[index].values
     n, k = model.shapes[index]
@@ -279,91 +241,43 @@ def time_grouped(cell: Cell, index: int, ours: Copies, theirs: Copies | None) ->
         check(replayed(calls[-1])[sample], torch.stack(rows).bfloat16())
         return calls
 
-    contenders = [entered(lt.grouped_linear, ours, transposed=False)]
-    if theirs:
-        with attempt(f"{cell}: torch", trace=True):
-            contenders.append(entered(torch._grouped_mm, theirs, transposed=True))
-    own, *peer = gpu_times(*contenders, rounds=cell.rounds)
-    beside = (peer[0], _ratio(peer[0] / own)) if peer else ("", "")
-    row(f"{n}x{k}", len(x), own, *beside, steps_of(our_plans(cell)[index]))
+    contenders = entered(lt.grouped_linear, ours, False), entered(torch._grouped_mm, theirs, True)
+    own, peer = gpu_times(*contenders, rounds=cell.rounds)
+    table = Table("`grouped_linear` on sorted rows, in bf16, by tokens", "model", "N x K")
+    peers = {"`torch._grouped_mm`": peer}
+    table.compare(model.name, f"{n}x{k}", size=cell.tokens, ours=own, peers=peers)
 
 
-def time_products(cells: Sequence[Cell], with_peers: bool) -> None:
-    title = f"{cells[0].model.name}: bf16 grouped_linear on sorted rows"
-    table(title, "N x K", "rows", "ours", "torch._grouped_mm", "ratio", "steps")
-    Memory.after_release()
-    stored = cells[0].weights
-    ours, theirs = Copies(stored), Copies(stored.clone()) if with_peers else None
-    for index, cell in product(range(2), cells):
-        with attempt(str(cell), trace=True):
-            time_grouped(cell, index, ours, theirs)
-
-
-def by_table(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
-    return (list(same) for _, same in groupby(cells, key=lambda cell: (cell.part, cell.model)))
+def time_products(cells: Sequence[Cell]) -> None:
+    for _, same in groupby(cells, key=lambda cell: cell.model):
+        sizes = list(same)
+        Memory.after_release()
+        ours, theirs = Copies(sizes[0].weights), Copies(sizes[0].weights.clone())
+        for index, cell in product(range(2), sizes):
+            with attempt(str(cell)):
+                time_grouped(cell, index, ours, theirs)
 
 
 def become_an_ampere(cells: Sequence[Cell]) -> None:
     cards.pretend("ampere")
-    compile_ahead(cells, with_peers=False)
-
-
-def time_an_ampere(cells: Sequence[Cell]) -> list[str]:
-    print("\nAn Ampere card's routes on this one. The recorded peers used Hopper's instructions.")
-    for same in by_table(cells):
-        time_layers(same, with_peers=False)
-    return failures
-
-
-def print_summary(timings: Sequence[Timing]) -> None:
-    table(
-        "Summary: geometric means of our speed (of how many cells), and the worst cell",
-        *("cells", "weights", "peer", "peer, sort not timed", "best recorded peer"),
-    )
-    groups = {
-        "Qwen and Mixtral": ("uniform", QWEN, MIXTRAL),
-        GPT_OSS.name: ("uniform", GPT_OSS),
-        DEEPSEEK.name: ("uniform", DEEPSEEK),
-        "Qwen, skewed": ("skewed", QWEN),
-    }
-
-    def summary(chosen: Sequence[Timing], column: int) -> str:
-        ratios = {t.cell: ratio for t in chosen if (ratio := t.ratios[column])}
-        if not ratios:
-            return ""
-        worst = min(ratios, key=ratios.__getitem__)
-        mean = f"{geometric_mean(ratios.values()):.3f}x ({len(ratios)})"
-        return f"{mean}; {_ratio(ratios[worst])} at {worst.model.name}, {worst.tokens}"
-
-    for (label, (part, *models)), name in product(groups.items(), FORMATS):
-        chosen = [t for t in timings if t.cell[:3] in product([part], models, [name])]
-        if any(cells := [summary(chosen, column) for column in range(3)]):
-            row(label, name, *cells)
+    compile_ahead(cells)
 
 
 def main(options: Namespace) -> None:
     every = (Cell(part, *rest) for part, *axes in SHEETS for rest in product(*axes))
     chosen = [cell for cell in every if wanted(options, str(cell))]
-    cells, older = ([x for x in chosen if (x.part == "Ampere") == old] for old in (False, True))
-    start, timings = time.perf_counter(), []
+    layers, grouped, older = (
+        [cell for cell in chosen if cell.part in parts]
+        for parts in ([*CONTESTED, "growth"], ["grouped"], ["Ampere"])
+    )
     # The pretence needs a process of its own, which compiles meanwhile and then waits.
     with workers(1) as pool:
-        ampere = pool.submit(become_an_ampere, older) if older else None
-        compile_ahead(cells, options.peers)
-        if ampere:
-            ampere.exception()  # nothing may run beside a timing
-        print(f"\nCompiling took {time.perf_counter() - start:.0f} s.", flush=True)
-        for same in by_table(cells):
-            with attempt(f"{same[0].part} {same[0].model.name}", trace=True):
-                if same[0].part == "grouped":
-                    time_products(same, options.peers)
-                else:
-                    timings += time_layers(same, options.peers)
-        print_summary(timings)
-        if ampere:
-            with attempt("Ampere", trace=True):
-                ampere.result()
-                failures.extend(pool.submit(time_an_ampere, older).result())
+        ampere = pool.submit(become_an_ampere, older)
+        compile_ahead(layers + grouped)
+        ampere.result()  # nothing may run beside a timing
+        time_layers(layers)
+        time_products(grouped)
+        keep(*pool.submit(entries_of, time_layers, older).result())
     weights_of.cache_clear()
 
 

@@ -16,6 +16,7 @@ import torch
 from cuda import pathfinder
 
 import cublaslt_py as lt
+from figures.tables import verdict
 from harness import native
 from harness.operands import (
     BF16,
@@ -35,47 +36,42 @@ from harness.operands import (
     steps_of,
 )
 from harness.processes import workers
-from harness.report import LEVEL, at_least, attempt, row, table, verdict
+from harness.report import Table, attempt, entries_of, keep
 from harness.runner import run, wanted
 from harness.timing import Call, Loop, check, host_times, looped
 
 N = K = 256
 WORKSPACE_BYTES = 32 << 20
 
-OURS_OUT = "out="
+OURS_OUT = "`out=`"
 OURS = "allocating"
 OURS_CUPY = "CuPy arrays"
 OURS_JAX = "JAX arrays"
-OURS_JAX_STREAM = "JAX arrays, stream="
-BARE = "bare cublasLtMatmul"
-TORCH_OUT = "torch._addmm_activation, out="
-TORCH = "torch._addmm_activation"
-TORCH_UNFUSED = "F.gelu(F.linear())"
-CUPY = "cupy.matmul, no bias or GELU"
-NVMATH_PLANNED = "nvmath, planned execute()"
-NVMATH = "nvmath, matmul()"
-JAX = "jax.jit"
+OURS_JAX_STREAM = "JAX arrays and `stream=`"
+BARE = "bare `cublasLtMatmul`"
+TORCH_OUT = "`torch._addmm_activation` with `out=`"
+TORCH = "`torch._addmm_activation`"
+TORCH_UNFUSED = "`F.gelu(F.linear())`"
+CUPY = "`cupy.matmul`, no bias or GELU"
+NVMATH_PLANNED = "nvmath's planned `execute()`"
+NVMATH = "nvmath's `matmul()`"
+JAX = "`jax.jit`"
 
-# Our call, its peer, and how many times faster we aim to be.
-Pairs = list[tuple[str, str, float | None]]
-MAIN_PAIRS: Pairs = [
-    (OURS_OUT, BARE, 1 / 1.2),
-    (OURS_OUT, TORCH_OUT, 1.5),
-    (OURS, TORCH, 1.35),
-    (OURS_CUPY, CUPY, 1.3),
-]
+# Our call and its peer.
+Pairs = list[tuple[str, str]]
+MAIN_PAIRS: Pairs = [(OURS_OUT, BARE), (OURS_OUT, TORCH_OUT), (OURS, TORCH), (OURS_CUPY, CUPY)]
 OTHER_PAIRS: Pairs = [
-    (OURS, TORCH_UNFUSED, None),
-    (OURS, NVMATH_PLANNED, None),
-    (OURS, NVMATH, None),
-    (OURS_JAX, JAX, 0.7),
-    (OURS_JAX_STREAM, JAX, None),
+    (OURS, TORCH_UNFUSED),
+    (OURS, NVMATH_PLANNED),
+    (OURS, NVMATH),
+    (OURS_JAX, JAX),
+    (OURS_JAX_STREAM, JAX),
 ]
 # By M and the weights' layout. On Hopper, (N, K) takes the decode kernel and (K, N) cuBLASLt.
 PAIRS: dict[tuple[int, str], Pairs] = {
     (64, "(N, K)"): MAIN_PAIRS + OTHER_PAIRS,
     (64, "(K, N)"): MAIN_PAIRS,
-    (4, "(N, K)"): [(OURS_OUT, BARE, 1.0), (OURS_OUT, TORCH_OUT, 2.5)],
+    (4, "(N, K)"): MAIN_PAIRS[:2],
 }
 
 Contenders = Iterator[tuple[str, Loop]]
@@ -158,9 +154,8 @@ class Problem(ExitStack):
         yield NVMATH, looped(partial(matmul, *operands, **epilogue))
 
     def on_jax(self) -> Contenders:
-        os.environ.setdefault(
-            "XLA_PYTHON_CLIENT_PREALLOCATE", "false"
-        )  # or it takes most of the card
+        # Or JAX takes most of the card.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         import jax
 
         x, weight, bias = (
@@ -178,11 +173,8 @@ class Problem(ExitStack):
 
 def warm_calls(m: int, layout: str) -> None:
     pairs = PAIRS[m, layout]
-    names = {name for pair in pairs for name in pair[:2]}
+    names = {name for pair in pairs for name in pair}
     with Problem(m, layout) as problem:
-        (step,) = lt.plan(problem.x, problem.weight.T, bias=problem.bias, epilogue="gelu").steps
-        title = f"Warm call, {m}x{N}x{K}, weights stored {layout}, step {step.kind}"
-        table(title, "our call", "peer", "ours", "peer", "ratio", "target")
         sources = {"torch": problem.on_torch, "nvcc": problem.on_cublaslt}
         for module, peer, source in (
             ("cupy", CUPY, problem.on_cupy),
@@ -196,36 +188,36 @@ def warm_calls(m: int, layout: str) -> None:
             with attempt(label):
                 loops.update(item for item in source() if item[0] in names)
         times = host_times(loops)
-    for ours, peer, target in pairs:
+    table = Table(f"A warm call, N = K = {N}", "M", "weights", "our call", "peer")
+    for ours, peer in pairs:
         if ours in times and peer in times:
-            row(ours, peer, times[ours], times[peer], *at_least(times[peer] / times[ours], target))
-        else:
-            row(ours, peer, "not measured")
+            table.compare(m, layout, ours, peer, ours=times[ours], peers={"it": times[peer]})
 
 
-def loaded_results() -> None:
-    """Results cannot be unloaded, so each side of the comparison is timed beside torch."""
-    table("Warm call with tuning results", "results", OURS_OUT, TORCH_OUT, "ratio", "target")
+def before_and_after_loading() -> None:
+    table = Table("A warm call with tuning results: M = 64, weights (K, N), `out=`", "results")
     loops = dict(item for item in Problem(64).on_torch() if item[0] in (OURS_OUT, TORCH_OUT))
 
-    def measure(label: str, target: float | None) -> float:
+    def measure(label: str) -> None:
         times = host_times(loops)
-        ratio = times[TORCH_OUT] / times[OURS_OUT]
-        row(label, times[OURS_OUT], times[TORCH_OUT], *at_least(ratio, target))
-        return ratio
+        table.compare(label, ours=times.pop(OURS_OUT), peers=times)
 
-    untuned = measure("none", None)
+    measure("none")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "tuning.json")
         with lt.autotune(path, seconds=0.3):
             loops[OURS_OUT](1)
-        measure(f"{lt.load_tuning(path)} loaded", LEVEL * untuned)
+        measure(f"{lt.load_tuning(path)} loaded")
+
+
+def loaded_results() -> None:
+    with workers(1) as pool:  # results cannot be unloaded
+        keep(*pool.submit(entries_of, before_and_after_loading).result())
 
 
 def tile_calls() -> None:
     """Both sides pin their algorithm. The weights change, so that no address stays cached."""
-    title = f"Warm call, 64x{N}x{K}, out=, beside float16 through cuBLASLt"
-    table(title, "weights", "tile", "cuBLASLt", "ratio", "target")
+    table = Table(f"A warm call of the tile kernel, 64x{N}x{K}, `out=`", "weights")
     x, bias = random_operand(64, K, FP16), normal(N, dtype=torch.float16)
     out = torch.empty(64, N, dtype=torch.float16, device="cuda")
 
@@ -242,7 +234,7 @@ def tile_calls() -> None:
     loops = {name: loop(form, "tile") for name, form in formats.items()}
     times = host_times({**loops, "peer": loop(FP16, "cublaslt")})
     for name in formats:
-        row(name, times[name], times["peer"], *at_least(times["peer"] / times[name], LEVEL))
+        table.compare(name, ours=times[name], peers={"ours through cuBLASLt": times["peer"]})
 
 
 def first_plan(inputs: Format, weights: Format, m: int) -> tuple[str, float]:
@@ -256,7 +248,9 @@ def first_plan(inputs: Format, weights: Format, m: int) -> tuple[str, float]:
 
 
 def compile_times() -> None:
-    table("First plan with empty caches, N = K = 4096", "case", "steps", "seconds", "target")
+    table = Table(
+        "First plan with empty caches, N = K = 4096", "case", "steps", "seconds", "target"
+    )
     cases = {
         "FP8 weights, M = 64": (BF16, FP8_ROWS, 64),
         "int8 weights, M = 4096": (BF16, INT8_ROWS, 4096),
@@ -272,7 +266,7 @@ def compile_times() -> None:
         for label, job in jobs.items():
             with attempt(label):
                 steps, seconds = job.result()
-                row(label, steps, f"{seconds:.2f}", verdict("under 2", seconds < 2))
+                table.row(label, steps, f"{seconds:.2f}", verdict("under 2", seconds < 2))
 
 
 def main(options: Namespace) -> None:

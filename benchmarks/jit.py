@@ -1,18 +1,21 @@
 """Sixteen layers with SiLU in one jax.jit, beside XLA's own products. The times include JAX's."""
 
 import os
+import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib.util import find_spec
+from itertools import product
 from typing import Any
 
 import numpy as np
+import torch
 
 import cublaslt_py as lt
-from harness.report import at_least, attempt, row, table
+from harness.report import Table, attempt
 from harness.runner import run, wanted
-from harness.timing import Loop, host_times, kernel_time
+from harness.timing import Loop, check, host_times, kernel_time
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most of the card
 if find_spec("jax"):
@@ -36,13 +39,6 @@ XLA: dict[str, Layer] = {
     "bf16": lambda x, w: jax.nn.silu(x @ w.T),
     "FP8": lambda x, w, scale: jax.nn.silu(x @ w.astype(x.dtype).T * scale.T.astype(x.dtype)),
     "int4": lambda x, w, scale: jax.nn.silu(x @ (w.astype(x.dtype) * scale.repeat(GROUP, 1)).T),
-    FLAX: lambda x, w: jax.nn.silu(x @ w),
-}
-# (format, rows, width): the target beside XLA in that format, and beside XLA in bf16.
-TARGETS = {
-    ("bf16", 4, 4096): (1.1, None),
-    ("FP8", 4, 4096): (None, 1.6),
-    ("bf16", 4, 256): (0.95, None),
 }
 
 
@@ -85,6 +81,8 @@ def scanned(
 def contenders(form: str, width: int, build: Callable[..., Any]) -> dict[str, Callable[[Any], Any]]:
     layers = weights(form, width)
     by_columns = jax.tree.map(jnp.transpose, layers)
+    if form == FLAX:  # the same layers as bf16, whose peers have both layouts already
+        return contenders("bf16", width, build) | {"ours": build(OURS[form], by_columns)}
     return {
         "ours": build(OURS[form], layers),
         "rows": build(XLA[form], layers),
@@ -103,65 +101,56 @@ def looped(model: Callable[[Any], Any], x: Any, wait: bool) -> Loop:
     return loop
 
 
-def compare(form: str, m: int, width: int, models: dict[str, Any], plain: dict[str, Any]) -> None:
+def compare(title: str, form: str, m: int, width: int, build: Callable[..., Any]) -> None:
+    models, plain = (contenders(name, width, build) for name in (form, "bf16"))
     x = jax.random.normal(jax.random.key(1), (m, width), "bfloat16")
-    ours, theirs = (np.asarray(models[name](x), np.float32) for name in ("ours", "rows"))
-    if not (error := np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) < 0.05:
-        raise AssertionError(f"differs from XLA's result by {error:.3g}")
-    timed = models | {f"bf16 {name}": plain[name] for name in ("rows", "columns") if form != "bf16"}
-    cells = []
-    for wait in (False, True):
+    check(
+        *(torch.tensor(np.asarray(models[name](x), "float32")) for name in ("ours", "rows")), 0.05
+    )
+    quantized = form not in ("bf16", FLAX)
+    timed = models | {f"bf16 {name}": plain[name] for name in ("rows", "columns") if quantized}
+    for wait, manner in ((False, ""), (True, ", waiting for each call")):
         loops = {name: looped(model, x, wait) for name, model in timed.items()}
         times = host_times(loops, calls=8 if wait else max(8, 1600 // (m + 4)))
-        xla = min(times["rows"], times["columns"])
-        bf16 = min(times.get("bf16 rows", xla), times.get("bf16 columns", xla))
-        cells.append((times["ours"], xla, bf16))
-    (us, xla, bf16), waited = cells
-    own_target, bf16_target = TARGETS.get((form, m, width), (None, None))
-    ratios = *at_least(xla / us, own_target), *at_least(bf16 / us, bf16_target)
-    row(
-        form, f"{m}x{width}x{width}", us, xla, *ratios, *waited[:2], f"{waited[1] / waited[0]:.3f}x"
-    )
+        peers = {"XLA": min(times["rows"], times["columns"])}
+        if quantized:
+            peers["XLA in bf16"] = min(times["bf16 rows"], times["bf16 columns"])
+        table = Table(f"{title}{manner}, by M", "weights")
+        table.compare(form, size=m, ours=times["ours"], peers=peers)
 
 
 def sweep(
-    title: str, build: Callable[..., Any], width: int, rows: dict[str, tuple[int, ...]]
+    title: str, build: Callable[..., Any], width: int, forms: Iterable[str], sizes: Iterable[int]
 ) -> None:
-    columns = "ours", "XLA", "ratio", "target", "beside XLA's bf16", "target"
-    table(title, "weights", "layer", *columns, "ours, waiting for each", "XLA, the same", "ratio")
-    plain = contenders("bf16", width, build)
-    for form, sizes in rows.items():
-        models = contenders(form, width, build)
-        for m in sizes:
-            with attempt(f"{form} {m}x{width}"):
-                compare(form, m, width, models, plain)
+    for form, m in product(forms, sizes):
+        with attempt(f"{title} {form} {m}"):
+            compare(title, form, m, width, build)
 
 
 def gpu_time_alone() -> None:
     """The profiler slows later launches, so this comes last."""
-    table("4x4096x4096, GPU time alone", "weights", "ours", "XLA", "ratio", "beside XLA's bf16")
-    x, best = jax.random.normal(jax.random.key(1), (4, 4096), "bfloat16"), {}
+    table = Table("GPU time alone, 4x4096x4096", "weights")
+    x = jax.random.normal(jax.random.key(1), (4, 4096), "bfloat16")
     for form in OURS:
         models = contenders(form, 4096, listed)
         for model in models.values():
             looped(model, x, wait=False)(4)  # XLA makes its graph in the second call
-        us, *xla = (kernel_time(partial(model, x)) for model in models.values())
-        best[form] = min(xla)
-        row(form, us, best[form], f"{best[form] / us:.3f}x", f"{best['bf16'] / us:.3f}x")
+        ours, *xla = (kernel_time(partial(model, x)) for model in models.values())
+        table.compare(form, ours=ours, peers={"XLA": min(xla)})
 
 
 def main(options: Namespace) -> None:
     if not find_spec("jax"):
-        print("JAX is not installed.")
+        print("JAX is not installed.", file=sys.stderr)
         return
     if wanted(options, "wide"):
-        sweep("Wide layers", listed, 4096, dict.fromkeys(OURS, (1, 4, 64, 256, 2048, 4096)))
+        sweep("4096x4096 layers", listed, 4096, OURS, (1, 4, 64, 256, 2048, 4096))
     if wanted(options, "narrow"):
-        sweep("Narrow layers", listed, 256, {"bf16": (4, 256), FLAX: (4, 256)})
+        sweep("256x256 layers", listed, 256, ("bf16", FLAX), (4, 256))
     if wanted(options, "scan"):
-        rows = {"bf16": (8,), "FP8": (8,)}
-        sweep("Wide layers in a scan", scanned, 4096, rows)
-        sweep("In an unrolled scan", partial(scanned, unroll=True), 4096, rows)
+        unrolled = partial(scanned, unroll=True)
+        for title, build in (("In a `scan`", scanned), ("In an unrolled `scan`", unrolled)):
+            sweep(f"{title} of 4096x4096 layers", build, 4096, ("bf16", "FP8"), (8,))
     if wanted(options, "GPU time"):
         gpu_time_alone()
     contenders.cache_clear()

@@ -1,6 +1,5 @@
 """Whole transformers models before and after `convert`. `--only` takes the names in `main`."""
 
-import time
 from argparse import Namespace
 from functools import partial
 
@@ -29,11 +28,9 @@ def main(options: Namespace) -> None:
     }
     for name, part in parts.items():
         if wanted(options, name):
-            start = time.perf_counter()
-            with attempt(name, trace=True):
+            with attempt(name):
                 Memory.after_release()
                 part()
-            print(f"\n{name} took {time.perf_counter() - start:.0f} s.", flush=True)
 
 
 if __name__ == "__main__":

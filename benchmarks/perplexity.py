@@ -1,6 +1,6 @@
 """The perplexity of a pretrained model in each recipe. Without a GPU, NumPy does the products.
 
-python benchmarks/perplexity.py [--model NAME_OR_FOLDER] [--windows COUNT]
+python benchmarks/perplexity.py [--model NAME_OR_FOLDER] [--windows COUNT] [--save FOLDER]
 
 The text, data/opticks.txt, opens the first book of Isaac Newton's Opticks (1730), which is in the
 public domain. Suzanne Lybarger, steve harris, Josephine Paolucci and the Online Distributed
@@ -24,7 +24,7 @@ from torch.nn import functional
 
 import cublaslt_py as lt
 import cublaslt_py.torch as ltt
-from harness.report import attempt, failures, row, table
+from harness.report import Table, attempt, failures, reporting
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parent / "data" / "opticks.txt"
@@ -67,17 +67,30 @@ def mean_score(windows: Tensor, logits: list[Tensor], expected: list[Tensor]) ->
     return Score(*map(mean, zip(*map(score, windows, logits, expected), strict=True)))
 
 
-def report(label: str, result: Score, baseline: Score) -> None:
+def report(table: Table, label: str, result: Score, baseline: Score) -> None:
     perplexity, change = math.exp(result.loss), math.expm1(result.loss - baseline.loss)
     closeness = f"{result.divergence:.4f}", f"{result.agreement:.1%}"
-    row(label, f"{perplexity:.2f}", f"{change:+.1%}", *closeness)
+    table.row(label, f"{perplexity:.2f}", f"{change:+.1%}", *closeness)
 
 
 @torch.no_grad()
+def compare(title: str, original: nn.Module, windows: Tensor) -> None:
+    table = Table(title, "recipe", "perplexity", "change", "KL divergence", "same top token")
+    expected = [logits_of(original, window) for window in windows]
+    baseline = mean_score(windows, expected, expected)
+    report(table, "unconverted bf16", baseline, baseline)
+    for label, (weights, activations) in RECIPES.items():
+        with attempt(label):
+            model = ltt.convert(copy.deepcopy(original), weights, activations=activations)
+            logits = [logits_of(model, window) for window in windows]
+            report(table, label, mean_score(windows, logits, expected), baseline)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measures each recipe's perplexity.")
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name, or a folder")
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="write the results there")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore", lt.NoGpuWarning)
@@ -91,16 +104,13 @@ def main() -> None:
     # On the host every layer quantizes its activations. On a GPU these small ones would not.
     original = load(options.model, dtype=torch.bfloat16)
 
-    title = f"{options.model}, {len(windows)} windows of {WINDOW} tokens"
-    table(title, "recipe", "perplexity", "change", "KL divergence", "same top token")
-    expected = [logits_of(original, window) for window in windows]
-    baseline = mean_score(windows, expected, expected)
-    report("unconverted bf16", baseline, baseline)
-    for label, (weights, activations) in RECIPES.items():
-        with attempt(label, trace=True):
-            model = ltt.convert(copy.deepcopy(original), weights, activations=activations)
-            logits = [logits_of(model, window) for window in windows]
-            report(label, mean_score(windows, logits, expected), baseline)
+    setting = {
+        "command": "`python benchmarks/perplexity.py`",
+        "card": next((x["name"] for x in lt.info()["devices"]), "none: NumPy on the CPU"),
+        "software": f"torch {torch.__version__}, transformers {transformers.__version__}",
+    }
+    with reporting("perplexity", options.save, setting):
+        compare(f"{options.model}, {len(windows)} windows of {WINDOW} tokens", original, windows)
     sys.exit(bool(failures))
 
 

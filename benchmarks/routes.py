@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 import cublaslt_py as lt
+from figures.tables import verdict
 from harness.memory import Memory
 from harness.operands import (
     BF16,
@@ -26,7 +27,7 @@ from harness.operands import (
     steps_of,
     torch_product,
 )
-from harness.report import LEVEL, at_least, attempt, row, table, verdict
+from harness.report import Table, attempt, speedup
 from harness.runner import run, wanted
 from harness.timing import Call, capture, check, duel, gpu_times, kernel_time
 
@@ -35,19 +36,17 @@ class Case(NamedTuple):
     name: str
     form: Format
     shape: tuple[int, int, int]
-    eager_target: float
-    compiled_target: float | None = None
     epilogue: str | None = None
 
 
 CASES = (
-    Case("bf16, odd N", BF16, (4096, 50257, 768), 3, LEVEL),
-    Case("bf16, odd K", BF16, (2048, 4096, 4095), 3),
-    Case("int8, row and column scales", INT8_ROWS, (512, 4096, 4096), 2.2, 1.2),
-    Case("int8, row and column scales", INT8_ROWS, (4096, 14336, 4096), 2.2, 1.2),
-    Case("bf16 SwiGLU", BF16, (4096, 14336, 4096), 1.15, LEVEL, "swiglu"),
-    Case("FP8, row and column scales", FP8_ROWS, (32, 4096, 4096), 1.15),
-    Case("FP8, row and column scales", FP8_ROWS, (4096, 4096, 4096), LEVEL),
+    Case("bf16, odd N", BF16, (4096, 50257, 768)),
+    Case("bf16, odd K", BF16, (2048, 4096, 4095)),
+    Case("int8, row and column scales", INT8_ROWS, (512, 4096, 4096)),
+    Case("int8, row and column scales", INT8_ROWS, (4096, 14336, 4096)),
+    Case("bf16 SwiGLU", BF16, (4096, 14336, 4096), "swiglu"),
+    Case("FP8, row and column scales", FP8_ROWS, (32, 4096, 4096)),
+    Case("FP8, row and column scales", FP8_ROWS, (4096, 4096, 4096)),
 )
 
 
@@ -56,39 +55,44 @@ def torch_swiglu(x: Operand, weight: Operand) -> torch.Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
-def peers(
-    case: Case, layer: Layer, x: Operand, with_compile: bool
-) -> Iterator[tuple[str, list[Call], float]]:
+def peers(case: Case, layer: Layer, x: Operand, with_compile: bool) -> dict[str, list[Call]]:
     product = torch_swiglu if case.epilogue else torch_product
-    yield "torch eager", layer.peer(x, product), case.eager_target
+    found = {"eager torch": layer.peer(x, product)}
+    if with_compile:
+        found["`torch.compile`"] = layer.peer(x, compiled(product))
     if layer.k % 2:  # then the other layout is the one that aligns torch's weights
         weights = [Operand(weight.values.T.contiguous().T) for weight in layer.weights]
-        calls: list[Call] = [partial(product, x, weight) for weight in weights]
-        yield "torch eager, weights (K, N)", calls, case.eager_target
-    if with_compile and case.compiled_target:
-        yield "torch.compile", layer.peer(x, compiled(product)), case.compiled_target
+        found["eager torch, weights (K, N)"] = [partial(product, x, weight) for weight in weights]
+    return found
 
 
 def speed(options: Namespace) -> None:
-    table("GPU time", "case", "steps", "peer", "ours", "peer", "ratio", "target")
+    table = Table("GPU time, with a bf16 result", "case", "M x N x K")
     for case in CASES:
         m, n, k = case.shape
-        label = f"{case.name}, {m}x{n}x{k}"
-        if not wanted(options, label):
+        shape = f"{m}x{n}x{k}"
+        if not wanted(options, label := f"{case.name}, {shape}"):
             continue
         with attempt(label):
             layer = Layer(n, k, case.form)
             x = layer.activations(m)
-            calls = layer.ours(x, epilogue=case.epilogue)
-            for name, peer_calls, target in peers(case, layer, x, options.compile):
-                ours, peer = duel(calls, peer_calls)
-                row(label, steps_of(calls[0]), name, ours, peer, *at_least(peer / ours, target))
+            calls, others = (
+                layer.ours(x, epilogue=case.epilogue),
+                peers(case, layer, x, options.compile),
+            )
+            for peer in others.values():
+                check(calls[0](), peer[0]())
+            ours, *theirs = gpu_times(calls, *others.values())
+            times = dict(zip(others, theirs, strict=True))
+            table.compare(
+                case.name, shape, ours=ours, peers=times, notes={"steps": steps_of(calls[0])}
+            )
 
 
 def invariance_cost() -> None:
     batch_sizes = (1, 16, 128, 1024, 4096)
-    title = "Cost of batch_invariant, N = K = 4096: its time / the default's"
-    table(title, "type", *(f"M = {m}" for m in batch_sizes), "same bits at each M")
+    title = "The cost of `batch_invariant`, N = K = 4096: its time over the default's"
+    table = Table(title, "operands", *(f"M = {m}" for m in batch_sizes), "same bits at each M")
     for name, form in {
         "float16": FP16,
         "bf16": BF16,
@@ -104,18 +108,18 @@ def invariance_cost() -> None:
                 x = Operand(values[:m], None if scale is None else scale[:m])
                 calls = layer.ours(x, batch_invariant=True)
                 invariant, default = duel(calls, layer.ours(x))
-                cells.append(f"{invariant:.1f} / {default:.1f} = {invariant / default:.2f}x")
+                cells.append(f"{speedup(default, invariant):.2f}x")
                 first_rows.append(calls[0]()[0].view(torch.int16))
             same = all(torch.equal(first, first_rows[0]) for first in first_rows)
-            row(name, *cells, "yes" if same else "**no**")
+            table.row(name, *cells, "yes" if same else "**no**")
 
 
 def scratch() -> None:
-    table("Scratch", "case", "measured", "target")
+    table = Table("Scratch", "case", "measured", "target")
     with attempt("aligned call"):
         a, b, bias = normal(512, 4096), normal(4096, 4096), normal(4096)
         plan = lt.plan(a, b, bias=bias, epilogue="gelu")
-        row(
+        table.row(
             "bf16 512x4096x4096, bias + GELU",
             f"{len(plan.steps)} step, {plan.scratch_bytes} bytes",
             verdict("one step, no scratch", (len(plan.steps), plan.scratch_bytes) == (1, 0)),
@@ -130,7 +134,7 @@ def scratch() -> None:
             graph.replay()
         grown = before.growth()
         check(out, expected)
-        row(
+        table.row(
             "50 live graphs of bf16 x FP8, 256x28672x4096",
             f"{grown.held + grown.reserved:.0f} MiB ({grown.device:.0f} by the driver's count)",
             verdict("under 2048 MiB", grown.held + grown.reserved < 2048),
@@ -164,11 +168,11 @@ def kernel_calls(side: int) -> Iterator[tuple[str, str, int, partial[torch.Tenso
 def bandwidth() -> None:
     side = 16384
     title = f"Bandwidth on {side}x{side}, bytes read and written"
-    table(title, "kernel", "job", "GB/s", "beside a copy", "target")
+    table = Table(title, "kernel", "job", "GB/s", "share of a copy's", "target")
     source = normal(side, side)
     copy = partial(torch.empty_like(source).copy_, source)
     copy_rate = 2 * source.nbytes / kernel_time(copy) / 1e3
-    row("device copy", "", round(copy_rate), "", "")
+    table.row("device copy", "", round(copy_rate), "", "")
     for kernel, job, moved, call in kernel_calls(side):
         with attempt(f"{kernel}, {job}"):
             if kernel == "quantize":  # timed whole, whichever kernels it runs
@@ -176,7 +180,8 @@ def bandwidth() -> None:
             else:  # the other providers need no such pass
                 time = kernel_time(pinned(call, "cublaslt"), kernel)
             rate = moved * side**2 / time / 1e3
-            row(kernel, job, round(rate), *at_least(rate / copy_rate, 0.8))
+            share = rate / copy_rate
+            table.row(kernel, job, round(rate), f"{share:.0%}", verdict("80%", share >= 0.8))
 
 
 Block = tuple[int | None, int | None]
@@ -204,8 +209,8 @@ def check_blocks(x: torch.Tensor, block: Block) -> None:
 
 
 def block_shapes() -> None:
-    title = "quantize, bf16 to FP8, 28672x8192 values: time over that of block=None"
-    table(title, "x", "block", "time", "block=None", "ratio", "target")
+    title = "`quantize` of 28672x8192 values, from bf16 to FP8"
+    table = Table(title, "x", "block", "µs", "over the time of `block=None`", "target")
     x = normal(28672, 8192)
     for name, view, blocks in (
         ("dense", x, BLOCKS),
@@ -219,8 +224,8 @@ def block_shapes() -> None:
                 check_blocks(view, block)
                 calls = ([partial(lt.quantize, view, "fp8", block=b)] for b in (block, None))
                 time, whole = gpu_times(*calls, rounds=3)
-                ratio = time / whole
-                row(name, block, time, whole, f"{ratio:.2f}x", verdict("within 3x", ratio <= 3))
+                ratio = speedup(whole, time)
+                table.row(name, block, time, f"{ratio:.2f}x", verdict("within 3x", ratio <= 3))
 
 
 def main(options: Namespace) -> None:

@@ -4,7 +4,7 @@ import random
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import mean, median
 
@@ -12,6 +12,7 @@ import torch
 
 import cublaslt_py as lt
 from cublaslt_py._kernels import compiler
+from figures.tables import verdict
 from harness import cards
 from harness.memory import MIB, Memory
 from harness.operands import (
@@ -22,17 +23,19 @@ from harness.operands import (
     LLAMA_LAYERS,
     Format,
     Layer,
+    Operand,
     normal,
     our_call,
     random_operand,
     steps_of,
 )
 from harness.processes import CORES, in_threads, workers
-from harness.report import LEVEL, at_least, attempt, row, table, verdict
+from harness.report import Table, attempt, entries_of, keep
 from harness.runner import run, wanted
 from harness.timing import Call, Loop, check, duel, gpu_times, host_times, looped
 
 MOST_ROWS = 8192
+TORCH = "`torch._addmm_activation`"
 Product = Callable[[torch.Tensor], object]
 
 
@@ -66,8 +69,9 @@ def layer(n: int, k: int, weights: str, warm: bool = True) -> tuple[Product, Pro
 
 def new_batch_sizes() -> None:
     """Each has sizes of its own, since cuBLASLt caches its heuristic's answers for the process."""
-    title = "First call on a new M after warm_up, float16: median (mean)"
-    table(title, "weights", "M", "ours", "torch", "ours over torch", "target")
+    table = Table(
+        "The first call on a new M, after `warm_up`: host time", "weights", "M", "average"
+    )
     for n, k, weights, most in (
         (256, 256, "(K, N)", 400),
         (2048, 1024, "(K, N)", MOST_ROWS),
@@ -78,19 +82,18 @@ def new_batch_sizes() -> None:
         sizes = [m for m in range(101, most) if m % 8]
         sizes = random.Random(0).sample(sizes, min(len(sizes), 600))
         times = [host_time(products[i % 2], x[:m]) for i, m in enumerate(sizes)]
-        ours, peer = times[0::2], times[1::2]
-        ratio = median(ours) / median(peer)
-        cells = (f"{median(x):.0f} ({mean(x):.0f})" for x in (ours, peer))
-        target = verdict("at most 1.2x", ratio <= 1.2)
-        row(f"{n}x{k}, {weights}", f"101 to {most}", *cells, f"{ratio:.2f}x", target)
+        for average in (median, mean):
+            ours, peer = average(times[0::2]), average(times[1::2])
+            cells = f"{n}x{k}, {weights}", f"101 to {most}", average.__name__
+            table.compare(*cells, ours=ours, peers={TORCH: peer})
 
 
 def between_groups() -> None:
     """A size just past a group's end is the farthest from the one that chose its algorithm."""
     sizes = (73, 257, 513, 777, 1025, 2049, 4097, 8193)
-    table("GPU time of bf16 at the start of a group: torch / ours", "N x K", *map(str, sizes))
+    table = Table("GPU time of bf16 at the start of a group of batch sizes, by M", "N x K")
     for n, k in LLAMA_LAYERS:
-        Layer(n, k, BF16).sweep(sizes, f"{n}x{k}")
+        Layer(n, k, BF16).sweep(table, sizes, f"{n}x{k}")
 
 
 def every_batch_size(weights: str) -> tuple[float, float, float]:
@@ -115,13 +118,13 @@ def every_batch_size(weights: str) -> tuple[float, float, float]:
 
 def seen_batch_sizes() -> None:
     title = f"Four weights, M drawn from 1 to {MOST_ROWS}, after each has been seen: mean host time"
-    table(title, "weights", "ours", "torch", "ratio", "target", "host memory", "target")
+    table = Table(title, "weights")
     kinds = "(K, N)", "FP8"
     for weights in kinds:
         with workers(1) as pool:
             ours, peer, megabytes = pool.submit(every_batch_size, weights).result()
-        memory = f"{megabytes:.0f} MB", verdict("under 200 MB", megabytes < 200)
-        row(weights, ours, peer, *at_least(peer / ours, 1), *memory)
+        notes = {"plans": f"{megabytes:.0f} MB", "target": verdict("under 200 MB", megabytes < 200)}
+        table.compare(weights, ours=ours, peers={TORCH: peer}, notes=notes)
 
 
 def warm_a_llama(form: Format) -> tuple[float, int, int, float]:
@@ -144,28 +147,37 @@ def warm_a_llama(form: Format) -> tuple[float, int, int, float]:
 
 
 def warming() -> None:
-    title = (
-        f"warm_up of Llama-3-8B's four layers on {CORES} cores, then 860 calls of up to 20,000 rows"
+    title = f"`warm_up` of Llama-3-8B on {CORES} cores, then 860 calls of up to 20,000 rows"
+    table = Table(
+        title,
+        "weights",
+        "cache",
+        "seconds",
+        "target",
+        "kernels",
+        "compiled later",
+        "slowest call, µs",
     )
-    table(title, "weights", "cache", "seconds", "target", "kernels", "later", "slowest call")
     for name, form in {"FP8": FP8_ROWS, "int4": INT4}.items():
         with tempfile.TemporaryDirectory() as empty:
             for cache in ("empty", "full") if name == "FP8" else ("empty",):
                 with workers(1, XDG_CACHE_HOME=empty, CUDA_CACHE_DISABLE="1") as pool:
                     seconds, kernels, later, slowest = pool.submit(warm_a_llama, form).result()
                 target = verdict("under 10, and none later", seconds < 10 and not later)
-                row(name, cache, seconds, target, kernels, later, slowest)
+                table.row(name, cache, seconds, target, kernels, later, slowest)
 
 
 def threads() -> None:
-    title = "Calls a second from threads on their own streams, float16 64x256x256"
-    table(title, "threads", "weights", "each call", "ours", "torch", "ratio", "target")
+    title = "Threads on their own streams, float16 64x256x256: the time over all their calls"
+    table = Table(title, "threads", "weights", "each call")
     x, streams = normal(64, 256, dtype=torch.float16), [torch.cuda.Stream() for _ in range(32)]
     weight, bias = normal(256, 256, dtype=torch.float16), normal(256, dtype=torch.float16)
     manners: dict[str, Callable[[Call], Call]] = {
         "allocates": lambda call: call,
-        "has out=": lambda call: partial(call, out=torch.empty_like(x)),
-        "is one of three ops": lambda call: lambda: torch.layer_norm(call() + x, (256,)),
+        "has `out=`": lambda call: partial(call, out=torch.empty_like(x)),
+        "is followed by add and layer norm": lambda call: (
+            lambda: torch.layer_norm(call() + x, (256,))
+        ),
         "is waited for": lambda call: lambda: (call(), torch.cuda.current_stream().synchronize()),
     }
 
@@ -187,14 +199,13 @@ def threads() -> None:
         check(ours(), peer())
         loops = {"ours": ours, "peer": peer}
         loops = {name: threaded(call, manner, streams[:count]) for name, call in loops.items()}
-        times = host_times(loops, 16_000 if manner in ("allocates", "has out=") else 4800, 3)
-        rates = (f"{1e6 / time:,.0f}" for time in times.values())
-        row(count, layout, manner, *rates, *at_least(times["peer"] / times["ours"], 1))
+        calls = 16_000 if manner in ("allocates", "has `out=`") else 4800
+        mine, theirs = host_times(loops, calls, rounds=5).values()
+        table.compare(count, layout, manner, ours=mine, peers={TORCH: theirs})
 
 
 def large_scratch() -> None:
-    title = "float16 SwiGLU, 65536x28672x4096"
-    table(title, "weights", "steps", "scratch, MiB", "ours", "torch", "ratio", "target")
+    table = Table("float16 SwiGLU, 65536x28672x4096", "weights")
     x, weight = normal(65536, 4096, dtype=torch.float16), normal(28672, 4096, dtype=torch.float16)
     weight /= 64
 
@@ -206,42 +217,31 @@ def large_scratch() -> None:
         ours = partial(lt.linear, x, stored, epilogue="swiglu")
         plan = lt.plan_for(lt.linear, x, stored, epilogue="swiglu")
         check(ours(), peer(stored))
-        times = gpu_times([ours], [partial(peer, stored)], rounds=3)
-        ratio = at_least(times[1] / times[0], LEVEL)
-        row(layout, len(plan.steps), plan.scratch_bytes // MIB, *times, *ratio)
+        mine, theirs = gpu_times([ours], [partial(peer, stored)], rounds=3)
+        notes = {"steps": len(plan.steps), "scratch, MiB": plan.scratch_bytes // MIB}
+        table.compare(layout, ours=mine, peers={"eager torch": theirs}, notes=notes)
 
 
-def on_an_ampere() -> list[tuple[object, ...]]:
+def on_an_ampere() -> None:
     cards.pretend("ampere")
-
-    def rows(name: str, form: Format, inputs: Format) -> Iterator[tuple[object, ...]]:
+    table = Table("An Ampere card's routes on this one, N = 14336 and K = 4096, by M", "operands")
+    for name, (inputs, form) in {
+        "bf16 by FP8": (BF16, FP8_ROWS),
+        "bf16 by int4": (BF16, INT4),
+        "FP8 by FP8": (FP8_TENSOR, FP8_TENSOR),
+    }.items():
         weights = Layer(14336, 4096, BF16, form)
         for m in (1, 16, 48, 64, 256, 4096):
-            x, plain = random_operand(m, 4096, inputs), weights.activations(m)
-            calls = weights.ours(x)
-            if inputs is BF16:
-                ours, peer = duel(calls, weights.peer(x))
-            else:
-                ours, peer = gpu_times(calls, weights.peer(plain))
-            other = ""
-            if m in (48, 64):
-                provider = "cublaslt" if steps_of(calls[0]) == "decode" else "decode"
-                plan = lt.plan_for(lt.linear, *calls[0].args, **calls[0].keywords)
-                algo = next(x for x in plan._suggestions() if x.provider == provider)
-                [other] = gpu_times([partial(call, algo=algo) for call in calls])
-            target = 1.5 if (name, m) == ("FP8", 1) else None
-            yield name, m, steps_of(calls[0]), ours, peer, *at_least(peer / ours, target), other
-
-    kinds = {"FP8": (FP8_ROWS, BF16), "int4": (INT4, BF16), "FP8 by FP8": (FP8_TENSOR,) * 2}
-    return [cells for name, forms in kinds.items() for cells in rows(name, *forms)]
+            x = random_operand(m, 4096, inputs)
+            calls, plain = weights.ours(x), Operand(x.real().bfloat16())
+            ours, peer = duel(calls, weights.peer(plain))
+            notes = {"steps": steps_of(calls[0])}
+            table.compare(name, size=m, ours=ours, peers={"bf16 `torch.mm`": peer}, notes=notes)
 
 
 def ampere_route() -> None:
-    title = "An Ampere card's routes on this one, N = 14336, K = 4096, beside bf16 torch.mm"
-    table(title, "weights", "M", "steps", "ours", "bf16", "ratio", "target", "the other route")
     with workers(1) as pool:
-        for cells in pool.submit(on_an_ampere).result():
-            row(*cells)
+        keep(*pool.submit(entries_of, on_an_ampere).result())
 
 
 def main(options: Namespace) -> None:

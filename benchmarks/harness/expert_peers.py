@@ -77,7 +77,7 @@ class Peer:
 
 
 class GroupedMm(Peer):
-    name = "torch"
+    name = "`torch._grouped_mm`"
 
     def ways(self, tokens: int) -> Sequence[Way]:
         return Way(indexed=False, overlap=False), Way(indexed=False, overlap=True)

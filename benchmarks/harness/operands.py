@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import cublaslt_py as lt
-from harness.report import attempt, row
+from harness.report import Table, attempt
 from harness.timing import Call, duel
 
 FP8 = torch.float8_e4m3fn
@@ -174,14 +174,11 @@ class Layer:
     def peer(self, x: Operand, product: Product = torch_product) -> list[Call]:
         return [partial(product, x, weight) for weight in self.peer_weights]
 
-    def sweep(self, batch_sizes: Sequence[int], *labels: object) -> list[float]:
-        """Prints one row of duels with torch, and returns how many times faster we were."""
-        cells, ratios = ["failed"] * len(batch_sizes), []
-        for column, m in enumerate(batch_sizes):
-            with attempt(f"{labels[0]}, M = {m}"):
+    def sweep(self, table: Table, batch_sizes: Sequence[int], *cells: object) -> None:
+        """One row of duels with torch."""
+        name = "`torch.mm`" if self.format.block is None else "`torch._scaled_mm`"
+        for m in batch_sizes:
+            with attempt(f"{cells}, M = {m}"):
                 x = self.activations(m)
                 ours, peer = duel(self.ours(x), self.peer(x))
-                ratios.append(peer / ours)
-                cells[column] = f"{peer:.1f} / {ours:.1f} = {peer / ours:.2f}x"
-        row(*labels, *cells)
-        return ratios
+                table.compare(*cells, size=m, ours=ours, peers={name: peer})

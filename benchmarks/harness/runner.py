@@ -4,16 +4,19 @@ import argparse
 import importlib
 import platform
 import re
+import shlex
 import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 
 import torch
+from cuda.bindings import nvrtc
 
 import cublaslt_py as lt
 from harness.memory import Memory
-from harness.report import attempt, failures
+from harness.report import attempt, failures, reporting
 
 # Scripts run in this order, because the later ones leave traces in the process: soak fills
 # the plan cache, the profiler in jit and routes slows launches, and tuning changes what calls run.
@@ -33,6 +36,7 @@ SCRIPTS = (
     "routes",
     "tuning",
 )
+PACKAGES = ("torch", "transformers", "jax", "humming-kernels", "nvmath-python")
 
 
 def on_h200() -> bool:
@@ -61,7 +65,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="FILE",
         help="in defaults, append every time to this .gz file",
     )
-    add("--no-peers", dest="peers", action="store_false", help="in experts, time only ours")
+    add("--save", type=Path, metavar="FOLDER", help="write each script's results there")
     add("--quick", action="store_true", help="shrink soak, exactness and tuning to a smoke run")
     add("--minilm", default="sentence-transformers/all-MiniLM-L6-v2", help="its name or folder")
     options = parser.parse_intermixed_args(arguments)
@@ -72,14 +76,22 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _print_header(options: argparse.Namespace) -> None:
-    print(
-        f"{torch.cuda.get_device_name()}; cuBLASLt {lt.info()['cublas_version']}; "
-        f"torch {torch.__version__}; Python {platform.python_version()}. "
-        "Unless stated otherwise, times are in µs and a ratio above 1 means we are faster."
-    )
-    if options.quick:
-        print("\n**--quick: soak, exactness and tuning are shrunk, and prove no target.**")
+def _setting(name: str, options: argparse.Namespace) -> dict[str, str]:
+    """What a reader needs to repeat a script's run."""
+    flags = ["--compile"] * options.compile + ["--quick"] * options.quick
+    flags += ["--only", options.only.pattern] * bool(options.only.pattern)
+    installed = {x.name.replace("_", "-"): x.version for x in metadata.distributions()}
+    versions = {
+        "cuBLASLt": lt.info()["cublas_version"],
+        "NVRTC": ".".join(map(str, nvrtc.nvrtcVersion()[1:])),
+        "Python": platform.python_version(),
+        **{package: installed[package] for package in PACKAGES if package in installed},
+    }
+    return {
+        "command": f"`python benchmarks/run.py {shlex.join([name, *flags])}`",
+        "card": torch.cuda.get_device_name(),
+        "software": ", ".join(f"{package} {version}" for package, version in versions.items()),
+    }
 
 
 def _context_survives() -> bool:
@@ -94,20 +106,18 @@ def run(*names: str) -> None:
     """Runs the scripts named here and on the command line. Exits with 1 if a case failed."""
     options = _parse([*names, *sys.argv[1:]])
     waiting = [name for name in SCRIPTS if name in (options.names or SCRIPTS)]
-    _print_header(options)
     while waiting and _context_survives():
         name = waiting.pop(0)
-        print(f"\n## {name}", flush=True)
         start = time.perf_counter()
-        with attempt(name):
+        with reporting(name, options.save, _setting(name, options)), attempt(name):
             torch.manual_seed(0)
             Memory.after_release()
             importlib.import_module(name).main(options)
-        print(f"\n{name} took {time.perf_counter() - start:.0f} s.", flush=True)
+        print(f"{name} took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
     if failures:
-        print(f"\n{len(failures)} cases FAILED.", flush=True)
+        print(f"{len(failures)} cases FAILED.", file=sys.stderr)
     if waiting and failures:
-        print("The CUDA context is lost, so the rest runs in a new process.\n", flush=True)
+        print("The CUDA context is lost, so the rest runs in a new process.", file=sys.stderr)
         flags = [argument for argument in sys.argv[1:] if argument not in SCRIPTS]
         script = Path(__file__).parents[1] / "run.py"
         subprocess.run([sys.executable, script, *waiting, *flags], check=False)

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
-from statistics import median
 from typing import Any
 
 import torch
+
+from harness.report import Time
 
 Call = Callable[[], Any]
 Loop = Callable[[int], object]  # makes that many calls
@@ -49,7 +50,7 @@ def looped(call: Call) -> Loop:
 
 def host_times(
     loops: Mapping[str, Loop], calls: int = 300, rounds: int = ROUNDS
-) -> dict[str, float]:
+) -> dict[str, Time]:
     """The median over rounds of unsynchronised calls, each round starting on an idle GPU."""
     names = list(loops)
     samples: dict[str, list[float]] = {name: [] for name in names}
@@ -62,7 +63,7 @@ def host_times(
         loop(calls)
         samples[names[index]].append((time.perf_counter() - start) * 1e6 / calls)
     torch.cuda.synchronize()
-    return {name: median(times) for name, times in samples.items()}
+    return {name: Time.of(times) for name, times in samples.items()}
 
 
 @cache
@@ -107,7 +108,7 @@ def _one_pass(calls: Sequence[Call]) -> float:
     return start.elapsed_time(end) * 1e3 * len(calls)
 
 
-def gpu_times(*contenders: Sequence[Call], rounds: int = ROUNDS) -> list[float]:
+def gpu_times(*contenders: Sequence[Call], rounds: int = ROUNDS) -> list[Time]:
     """The median over graph replays. A contender is one call for each copy of its weights."""
     # The same number for all, or one with a slow host side would get a shorter graph.
     passes = math.ceil(GRAPH_MICROSECONDS / min(map(_one_pass, contenders)))
@@ -125,10 +126,10 @@ def gpu_times(*contenders: Sequence[Call], rounds: int = ROUNDS) -> list[float]:
     samples: list[list[float]] = [[] for _ in graphs]
     for index, (start, end) in zip(order, pairwise(marks), strict=True):
         samples[index].append(start.elapsed_time(end) * 1e3 / len(filled[index]))
-    return [median(times) for times in samples]
+    return [Time.of(times) for times in samples]
 
 
-def duel(ours: Sequence[Call], peer: Sequence[Call]) -> list[float]:
+def duel(ours: Sequence[Call], peer: Sequence[Call]) -> list[Time]:
     """Checks our result against the peer's, then gives both GPU times."""
     check(ours[0](), peer[0]())
     return gpu_times(ours, peer)

@@ -9,7 +9,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 import cublaslt_py.torch as ltt
 from harness.operands import normal
-from harness.report import at_least, attempt, row, table
+from harness.report import Table, attempt
 from harness.timing import check, gpu_times
 from model_parts import architectures
 
@@ -36,21 +36,16 @@ def experts() -> None:
         shares, ids = scores.topk(config.num_experts_per_tok)
         return normal(tokens, config.hidden_size), ids, shares.bfloat16()
 
-    table("One layer of gpt-oss-20b's experts", "weights", "tokens", "ours", "torch", "ratio", "")
+    table = Table("One layer of gpt-oss-20b's experts, by tokens", "weights")
     for weights, tolerance in TOLERANCES.items():
         converted = ltt.convert(copy.deepcopy(original), weights)
         for tokens in TOKENS:
-            with attempt(f"{weights}, {tokens}", trace=True):
+            with attempt(f"{weights}, {tokens}"):
                 cases = [inputs(tokens) for _ in range(ROUTINGS)]
                 names = ("grouped_mm", "batched_mm") if tokens == 1 else ("grouped_mm",)
                 peers = [[partial(call, original, name, *case) for case in cases] for name in names]
                 ours = [partial(converted, *case) for case in cases]
                 check(ours[0](), peers[0][0](), tolerance)
                 mine, *theirs = gpu_times(ours, *peers)
-                row(
-                    weights or "bf16",
-                    tokens,
-                    mine,
-                    min(theirs),
-                    *at_least(min(theirs) / mine, None),
-                )
+                fastest = {"bf16 torch": min(theirs)}
+                table.compare(weights or "bf16", size=tokens, ours=mine, peers=fastest)

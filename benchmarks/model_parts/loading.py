@@ -7,8 +7,9 @@ import torch
 import transformers
 
 import cublaslt_py.torch as ltt
+from figures.tables import verdict
 from harness.memory import MIB, Memory
-from harness.report import attempt, row, table, verdict
+from harness.report import Table, attempt
 from model_parts import architectures
 
 
@@ -19,7 +20,7 @@ def save(config: transformers.PreTrainedConfig, folder: str) -> tuple[int, int]:
     return architectures.size(model), architectures.size(model.model.layers[0])
 
 
-def measure(label: str, config: transformers.PreTrainedConfig) -> None:
+def measure(table: Table, label: str, config: transformers.PreTrainedConfig) -> None:
     with tempfile.TemporaryDirectory() as folder:
         whole, layer = save(config, folder)
         Memory.after_release()
@@ -31,16 +32,18 @@ def measure(label: str, config: transformers.PreTrainedConfig) -> None:
     peak, held = torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
     result = architectures.size(model)
     met = verdict(f"at most {(result + layer) / MIB:.0f}", peak <= result + layer)
-    row(label, *(f"{size / MIB:.0f}" for size in (whole, layer, result, held, peak)), met, seconds)
+    table.row(
+        label, *(f"{size / MIB:.0f}" for size in (whole, layer, result, held, peak)), met, seconds
+    )
 
 
 def peaks() -> None:
-    title = 'GPU memory of from_pretrained(weights="int4"), MiB'
+    title = 'GPU memory of `from_pretrained(weights="int4")`, MiB'
     sizes = "in float", "one float layer", "result", "held after", "peak"
-    table(title, "model", *sizes, "target", "seconds")
+    table = Table(title, "model", *sizes, "target", "seconds")
     for label, config in (
         ("4 layers of Llama-3-8B", architectures.llama_3_8b(4)),
         ("2 layers of Qwen3-30B-A3B", architectures.qwen3_30b(2)),
     ):
-        with attempt(label, trace=True):
-            measure(label, config)
+        with attempt(label):
+            measure(table, label, config)

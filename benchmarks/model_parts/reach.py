@@ -9,7 +9,8 @@ import transformers
 from torch import nn
 
 import cublaslt_py.torch as ltt
-from harness.report import attempt, failures, row, table, verdict
+from figures.tables import verdict
+from harness.report import Table, attempt, failures, reporting
 from model_parts import architectures
 
 TARGET = 0.95
@@ -26,14 +27,14 @@ def float_weights(model: nn.Module) -> dict[str, int]:
 
 
 def shares() -> None:
-    title = 'Weights that convert(model, "int4") reaches, embeddings aside'
-    table(title, "model", "weights, millions", "left in float", "reached", "target")
+    title = 'Weights that `convert(model, "int4")` reaches, embeddings aside'
+    table = Table(title, "model", "weights, millions", "left in float", "reached", "target")
     for label, config in (
         ("Qwen3-30B-A3B", architectures.qwen3_30b(vocabulary=151936)),
         ("gpt-oss-20b", architectures.gpt_oss_20b()),
         ("GPT-2", transformers.GPT2Config()),
     ):
-        with attempt(label, trace=True):
+        with attempt(label):
             model = architectures.build(config, head=True, device="meta")
             before = float_weights(model)
             # By name, so that scales that are parameters do not count as weights left behind.
@@ -41,9 +42,10 @@ def shares() -> None:
             total, left = sum(before.values()), sum(after.get(name, 0) for name in before)
             share = 1 - left / total
             met = verdict(f"over {TARGET:.0%}", share > TARGET)
-            row(label, total / 1e6, left / 1e6, f"{share:.2%}", met)
+            table.row(label, total / 1e6, left / 1e6, f"{share:.2%}", met)
 
 
 if __name__ == "__main__":
-    shares()
+    with reporting("models", None, {"device": "meta"}):
+        shares()
     sys.exit(bool(failures))

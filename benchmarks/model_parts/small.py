@@ -12,7 +12,7 @@ from torch.nn import functional
 import cublaslt_py as lt
 import cublaslt_py.torch as ltt
 from harness.operands import normal
-from harness.report import at_least, attempt, row, table, verdict
+from harness.report import Table, Time, attempt
 from harness.timing import Call, check, host_times, looped
 from model_parts import architectures
 
@@ -23,13 +23,16 @@ SENTENCES = (
 )
 TOKENS = 16
 ROWS, WIDTH, CHAIN = 8, 256, 32
-COLUMNS = ("weights", "ours", "torch", "ratio", "target")
+TABLE = Table("Host time of small models", "model", "weights")
 
 
-def host_duel(ours: Call, peer: Call, target: float | None, each: int = 1) -> tuple[object, ...]:
-    """Both times, divided among the `each` things that a call does, and their ratio."""
-    mine, theirs = host_times({"ours": looped(ours), "torch": looped(peer)}, calls=10).values()
-    return mine / each, theirs / each, *at_least(theirs / mine, target)
+def host_duel(
+    model: str, weights: str, ours: Call, peer: Call, each: int = 1, **notes: str
+) -> None:
+    """Both times are divided among the `each` things that a call does."""
+    times = host_times({"ours": looped(ours), "torch": looped(peer)}, calls=10)
+    mine, theirs = (Time.of([x / each for x in time.rounds]) for time in times.values())
+    TABLE.compare(model, weights, ours=mine, peers={"torch": theirs}, notes=notes)
 
 
 def embed(tokenizer: Any, model: nn.Module, sentence: str) -> Tensor:
@@ -40,20 +43,17 @@ def embed(tokenizer: Any, model: nn.Module, sentence: str) -> Tensor:
 def minilm(source: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     original = transformers.AutoModel.from_pretrained(source).to("cuda", torch.float16).eval()
-    title = "MiniLM, float16, eager, from one sentence to its vector on the host"
-    table(title, *COLUMNS, "lowest cosine", "target")
+    title = "MiniLM, eager, from one sentence to its vector"
     before = partial(embed, tokenizer, original)
-    for weights, target, cosine_target in ((None, 1.1, 0.9999), ("int8", None, 0.999)):
+    for weights in (None, "int8"):
         label = weights or "float16"
-        with attempt(label, trace=True):
+        with attempt(label):
             after = partial(embed, tokenizer, ltt.convert(copy.deepcopy(original), weights))
             with torch.inference_mode():
                 cosines = [functional.cosine_similarity(after(s), before(s), 0) for s in SENTENCES]
                 cosine = float(torch.stack(cosines).min())
                 calls = partial(after, SENTENCES[0]), partial(before, SENTENCES[0])
-                times = host_duel(*calls, target)
-            similar = verdict(str(cosine_target), cosine >= cosine_target)
-            row(label, *times, f"{cosine:.6f}", similar)
+                host_duel(title, label, *calls, cosine=f"at least {cosine:.5f}")
 
 
 def random_tokens(model: nn.Module) -> Tensor:
@@ -66,13 +66,12 @@ def compiled() -> None:
     original = architectures.build(architectures.minilm(), torch.float16)
     tokens = random_tokens(original)
     peer = partial(torch.compile(original), tokens)
-    table(f"A 6-layer BERT under torch.compile, float16, {TOKENS} tokens", *COLUMNS, "error")
-    for weights, target, tolerance in ((None, 0.95, 0.01), ("int8", None, 0.05)):
+    for weights, tolerance in ((None, 0.01), ("int8", 0.05)):
         label = weights or "float16"
-        with attempt(label, trace=True):
+        with attempt(label):
             ours = partial(torch.compile(ltt.convert(copy.deepcopy(original), weights)), tokens)
-            error = check(ours()[0], peer()[0], tolerance)
-            row(label, *host_duel(ours, peer, target), f"{error:.4f}")
+            check(ours()[0], peer()[0], tolerance)
+            host_duel(f"A 6-layer BERT under `torch.compile`, {TOKENS} tokens", label, ours, peer)
 
 
 @torch.no_grad()
@@ -82,15 +81,14 @@ def autocast() -> None:
         with torch.autocast(tokens.device.type, torch.bfloat16):
             return model(tokens, use_cache=False)[0]
 
-    table(f"A 4-layer Llama under bfloat16 autocast, eager, {TOKENS} tokens", *COLUMNS, "error")
     for label in ("float32", "bfloat16"):
-        with attempt(label, trace=True):
+        with attempt(label):
             original = architectures.build(architectures.small_llama(), getattr(torch, label))
             tokens = random_tokens(original)
             ours = partial(step, ltt.convert(copy.deepcopy(original)), tokens)
             peer = partial(step, original, tokens)
-            error = check(ours(), peer(), 0.05)
-            row(label, *host_duel(ours, peer, 0.95), f"{error:.4f}")
+            check(ours(), peer(), 0.05)
+            host_duel(f"A 4-layer Llama under bf16 autocast, {TOKENS} tokens", label, ours, peer)
 
 
 @torch.no_grad()
@@ -101,23 +99,23 @@ def operator() -> None:
     unused = (None,) * 5  # the addend and the scales
     calls = {
         "F.linear": partial(functional.linear, *operands),
-        "lt.linear": partial(lt.linear, *operands),
-        "ltt.linear": partial(ltt.linear, *operands),
+        "`lt.linear`": partial(lt.linear, *operands),
+        "`ltt.linear`": partial(ltt.linear, *operands),
         "the operator": partial(torch.ops.cublaslt_py.linear.default, *operands, *unused),
     }
     title = f"Host time of one call, {ROWS}x{WIDTH}x{WIDTH} in float16 with a bias"
-    table(title, "call", *COLUMNS[1:])
-    with attempt("eager", trace=True):
+    table = Table(title, "call")
+    with attempt("eager"):
         for call in calls.values():
             check(call(), calls["F.linear"]())
         times = host_times({name: looped(call) for name, call in calls.items()})
         peer_time = times.pop("F.linear")
         for name, time in times.items():
-            row(name, time, peer_time, *at_least(peer_time / time, None))
-    label = f"in a compiled chain of {CHAIN}"
-    with attempt(label, trace=True):
+            table.compare(name, ours=time, peers={"`F.linear`": peer_time})
+    label = f"One layer of a compiled chain of {CHAIN}"
+    with attempt(label):
         torch.compiler.reset()
         models = ltt.convert(copy.deepcopy(chain)), chain
         ours, peer = (partial(torch.compile(model, fullgraph=True), x) for model in models)
         check(ours(), peer())
-        row(label, *host_duel(ours, peer, None, each=CHAIN))
+        host_duel(label, "float16", ours, peer, each=CHAIN)
