@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ._model.dtypes import DType
 from ._model.steps import Multiply, Pack, Recipe, Unfold
-from ._model.strided import VECTOR_BYTES, Strided, round_up
+from ._model.strided import VECTOR_BYTES, Strided, padded_row, round_up
 from ._model.windows import Axis, ConvProblem, Windows, by_pixels, has_columns
 
 _SMALL_WEIGHT_BYTES = 32 << 20  # a larger weight is unfolded only if no product can read it
@@ -76,8 +76,7 @@ def _rows(windows: Windows, k: int, recipe: Recipe) -> Strided:
 
 
 def _unfold(reason: str, windows: Windows, dtype: DType, k: int, recipe: Recipe) -> Strided:
-    columns = round_up(k, max(VECTOR_BYTES // dtype.itemsize, 1))
-    out = recipe.temporary(dtype, (windows.groups, math.prod(windows.rows), columns))
+    out = recipe.temporary(dtype, (windows.groups, math.prod(windows.rows), padded_row(k, dtype)))
     recipe.steps.append(Unfold(reason, windows, out))
     return out.sliced(-1, 0, k)
 
@@ -90,7 +89,7 @@ def _has_rows(array: Strided) -> bool:
 def _is_dense_and_aligned(image: Strided) -> bool:
     """Along its last axis, and with no axis that is reversed or repeated."""
     steps = (step for n, step in zip(image.shape, image.strides, strict=True) if n > 1)
-    return image.strides[-1] == 1 and min(steps) > 0 and image.row_alignment >= VECTOR_BYTES
+    return image.has_aligned_rows and min(steps) > 0
 
 
 def _copied(reason: str, source: Strided, recipe: Recipe) -> Strided:

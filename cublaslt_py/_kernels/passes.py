@@ -10,7 +10,7 @@ from .._model.algo import Algo, sides
 from .._model.experts import MAX_EXPERTS
 from .._model.rows import BAND_ROWS
 from .._model.steps import Combine, Finish, Pack, Quantize, Sort, Step, Unfold
-from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div
+from .._model.strided import VECTOR_BYTES, Shape, Strided, ceil_div, per_vector
 from .launch import Launch, longest_run, runs_of
 from .unfold import unfolding
 
@@ -104,12 +104,12 @@ def _pack_tiles(
     step: Pack, source: Strided, out: Strided, transposed: bool, along_m: bool
 ) -> _PackTiles:
     """Runs along M are left unknown, or another M could need another kernel."""
-    width = VECTOR_BYTES // out.dtype.itemsize
+    width = per_vector(out.dtype)
     if not transposed:
         runs = () if along_m else (runs_of(source, width), runs_of(out, width))
         return _PackTiles(width, 2, _THREADS, *runs)
     # A warp that transposes is some tiles by some, so that its reads and its writes fill sectors.
-    width, height = min(width, 8), min(VECTOR_BYTES // source.dtype.itemsize, 8)
+    width, height = min(width, 8), min(per_vector(source.dtype), 8)
     if not step.has_fixed_sides:
         return _PackTiles(width, height, 8, out_runs="unknown" if along_m else runs_of(out, width))
     width, height = longest_run(out), min(height, 4)
@@ -122,7 +122,7 @@ def _finish(step: Finish) -> Launch:
     product, constant = (
         (step.product, 0) if isinstance(step.product, Strided) else (None, step.product)
     )
-    width = min(VECTOR_BYTES // out.dtype.itemsize, 8)
+    width = min(per_vector(out.dtype), 8)
     launch = _start("finish", out)
     aligned = runs_of(out, width) == "whole_and_aligned"
     runs = partial(runs_of, width=width, aligned_starts=aligned)
@@ -149,7 +149,7 @@ def _sort(step: Sort, height: int) -> Launch:
     launch.add_routes(replace(routes, ids=ids, sharing=routes.sharing if copy else 1))
     launch.words |= {"rows": step.rows, "share": ceil_div(step.rows, blocks)}
     launch.words |= {"height": height, "band_tiles": BAND_ROWS // height}
-    width = VECTOR_BYTES // out.dtype.itemsize if out else 1
+    width = per_vector(out.dtype) if out else 1
     launch.add_matrix("out", out, partial(runs_of, width=width))
     launch.words["width"] = out.columns if out else 0
     launch.add_pointer("x", x)
@@ -165,7 +165,7 @@ def _sort(step: Sort, height: int) -> Launch:
 
 def _combine(step: Combine) -> Launch:
     out, parts, weights = step.out, step.parts, step.weights
-    width = VECTOR_BYTES // parts.dtype.itemsize
+    width = per_vector(parts.dtype)
     launch, runs = _start("combine", out), partial(runs_of, width=width)
     launch.add_routes(step.routes)
     launch.add_matrix("parts", parts, runs)
@@ -181,7 +181,7 @@ def _combine(step: Combine) -> Launch:
 
 def _column_scales(step: Quantize) -> Launch:
     source, scale = step.source, step.scale
-    width = VECTOR_BYTES // source.dtype.itemsize
+    width = per_vector(source.dtype)
     if runs_of(source, width) != "whole_and_aligned":
         width = 1
     launch = _start("column_scales", scale)
@@ -199,9 +199,8 @@ def _column_scales(step: Quantize) -> Launch:
 def _quantize(step: Quantize) -> Launch:
     source = step.source
     rows, columns = min(step.block[0], source.rows), min(step.block[1], source.columns)
-    width = 2 * VECTOR_BYTES // source.dtype.itemsize
-    dense = source.strides[-1] == 1 and source.row_alignment >= VECTOR_BYTES
-    if not dense or source.columns % width or columns % width:
+    width = 2 * per_vector(source.dtype)
+    if not source.has_aligned_rows or source.columns % width or columns % width:
         width = 1
     launch = _start("quantize", step.scale)
     launch.words |= {"rows": source.rows, "columns": source.columns, "block_rows": rows}

@@ -9,11 +9,11 @@ from .problem import Problem, Terms
 from .scales import Scale, Zero
 from .strided import (
     SCRATCH,
-    VECTOR_BYTES,
     WIDEST_ALIGNMENT,
     Shape,
     Strided,
     dense_strides,
+    per_vector,
     round_up,
 )
 from .windows import Windows
@@ -149,7 +149,7 @@ class Recipe:
 
     def temporary(self, dtype: DType, shape: Shape, padded: bool = True) -> Strided:
         """New scratch in C order. If `padded`, each row starts on a 16-byte boundary."""
-        multiple = max(VECTOR_BYTES // dtype.itemsize, 1) if padded else 1
+        multiple = per_vector(dtype) if padded else 1
         strides = dense_strides(shape, multiple)
         array = Strided(SCRATCH, dtype, shape, strides, offset=self.scratch_bytes)
         elements = math.prod(shape[:-1]) * round_up(shape[-1], multiple)

@@ -24,6 +24,15 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def per_vector(dtype: DType) -> int:
+    """Rows of a multiple of so many elements stay aligned. A 4-bit value counts as a byte."""
+    return VECTOR_BYTES // dtype.itemsize
+
+
+def padded_row(columns: int, dtype: DType) -> int:
+    return round_up(columns, per_vector(dtype))
+
+
 def dense_strides(shape: Shape, row_multiple: int = 1) -> Shape:
     """C order, with rows padded to a multiple of `row_multiple` elements."""
     strides = [1]
@@ -105,6 +114,11 @@ class Strided:
         dense = len(self.shape) - (2 if self.strides[-2:-1] == (1,) and self.strides[-1] > 1 else 1)
         bits = (s * self.dtype.bits for axis, s in enumerate(self.strides) if axis != dense)
         return math.gcd(self.alignment * 8, *bits) // 8
+
+    @property
+    def has_aligned_rows(self) -> bool:
+        """Whether they are dense, and each starts on a 16-byte boundary."""
+        return self.strides[-1] == 1 and self.row_alignment >= VECTOR_BYTES
 
     def reshaped(self, shape: Sequence[int], strides: Sequence[int]) -> Strided:
         return Strided(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .dtypes import INT4, INT8, UINT4, UINT8
 from .problem import Problem
 from .scales import Scale, fit
-from .strided import VECTOR_BYTES, Shape, Strided, dense_strides, round_up
+from .strided import VECTOR_BYTES, Shape, Strided, dense_strides, padded_row
 
 
 class Axis(NamedTuple):
@@ -169,8 +169,7 @@ class ConvProblem(Problem):
         dtype = self.b.dtype
         if dtype.bits == 4:
             dtype = {INT4: INT8, UINT4: UINT8}.get(dtype, self.a.dtype)
-        columns = round_up(k, max(VECTOR_BYTES // dtype.itemsize, 1))
-        return Strided.dense("b", dtype, (self.b.size // k, columns))
+        return Strided.dense("b", dtype, (self.b.size // k, padded_row(k, dtype)))
 
     def part(self, axis: int, start: int, stop: int) -> ConvProblem:
         """For that stretch of an axis of out, with only the pixels that it reads."""

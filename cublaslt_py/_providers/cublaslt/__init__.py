@@ -4,7 +4,6 @@ from ..._model.card import Card
 from ..._model.dtypes import FP8, INT8
 from ..._model.problem import Problem
 from ..._model.steps import Recipe
-from ..._model.strided import VECTOR_BYTES
 from ..provider import Provider
 from . import fp8
 from .route import Route
@@ -35,8 +34,7 @@ def _is_at_its_best(problem: Problem, card: Card) -> bool:
         return False
     # A small result leaves the card idle unless K is split, which it does at a higher cost.
     small = (few_rows and narrow) or (m <= 256 and n <= 2304)
-    plain_rows = not a.batch and a.strides[-1] == 1 and a.row_alignment >= VECTOR_BYTES
-    return not (small and plain_rows)
+    return not (small and not a.batch and a.has_aligned_rows)
 
 
 _NEEDS = "one weight matrix for all the rows of a batch, and an algorithm for their types"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..._model.dtypes import BFLOAT16, FLOAT32, FP8, INT8, INT32, SINGLES, DType
 from ..._model.scales import Scale
 from ..._model.steps import ProviderStep
-from ..._model.strided import VECTOR_BYTES, Strided, round_up
+from ..._model.strided import VECTOR_BYTES, Strided, padded_row
 from ..._native import constants
 
 _MAX_LEADING_BYTES = 2**31 - 1  # past this, cuBLASLt's Hopper kernels give wrong results
@@ -59,7 +59,7 @@ def row_major(array: Strided) -> Matrix | None:
     *batch_strides, leading, step = flat.strides
     batch_stride, itemsize = sum(batch_strides), flat.dtype.itemsize
     if flat.rows == 1:
-        leading = round_up(flat.columns, max(VECTOR_BYTES // itemsize, 1))
+        leading = padded_row(flat.columns, flat.dtype)
     if (step != 1 and flat.columns > 1) or leading < flat.columns or batch_stride < 0:
         return None
     if leading * itemsize > _MAX_LEADING_BYTES and leading >= flat.columns + VECTOR_BYTES:

@@ -16,7 +16,7 @@ from ..._model.card import Card
 from ..._model.dtypes import INT8
 from ..._model.problem import Problem
 from ..._model.rows import MOST_CLOSE_ROWS, typical_rows
-from ..._model.strided import VECTOR_BYTES, Strided, ceil_div, dense_strides
+from ..._model.strided import VECTOR_BYTES, Strided, ceil_div, dense_strides, per_vector
 from ..._native import Algorithm, constants
 from .config import CLUSTERS, TILES, Config, blocks_in, config_of, to_algo, to_config
 from .estimate import Workload
@@ -243,7 +243,7 @@ class CublasTable:
 
         def fixed(array: Strided) -> Strided:
             shape = (_REFERENCE_ROWS, array.columns)
-            strides = dense_strides(shape, VECTOR_BYTES // array.dtype.itemsize)
+            strides = dense_strides(shape, per_vector(array.dtype))
             return Strided(array.slot, array.dtype, shape, strides, VECTOR_BYTES)
 
         step = self.step

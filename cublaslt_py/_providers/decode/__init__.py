@@ -8,7 +8,7 @@ from ..._model.experts import ExpertProblem
 from ..._model.problem import Problem
 from ..._model.scales import Scale, Zero, is_exact_in_16_bits
 from ..._model.steps import Recipe
-from ..._model.strided import VECTOR_BYTES, Strided
+from ..._model.strided import VECTOR_BYTES
 from ..experts import add_routed
 from ..provider import Provider
 from .table import Decode, DecodeTable, Plain, half_for
@@ -24,7 +24,7 @@ def _can_run(problem: Problem, card: Card) -> bool:
         and not a.batch
         and problem.m <= MAX_ROWS
         and a.dtype is not INT8  # whose sums are exact on the other routes
-        and _has_aligned_rows(a)
+        and a.has_aligned_rows
         and _fits_tensor_cores(problem, card)
     )
 
@@ -38,7 +38,7 @@ def _fits_tensor_cores(problem: Problem, card: Card) -> bool:
         and problem.out.dtype is not INT32
         and problem.k > 0
         and problem.k % values_per_load == 0
-        and _has_aligned_rows(b)
+        and b.has_aligned_rows
         and (scale_a is None or scale_a.block[1] >= 128)
         and (scale_b is None or scale_b.block[1] >= 128 or _takes_small_blocks(problem, scale_b))
         and (problem.zero_b is None or _takes_zero(problem, problem.zero_b, values_per_load))
@@ -103,14 +103,10 @@ def _add_routed_steps(problem: ExpertProblem, card: Card, recipe: Recipe) -> Non
     sorts = problem.grouped or problem.pairs > MOST_UNSORTED_ROWS
     if _fits_tensor_cores(problem, card):
         reason = "each expert's rows, a few at a time"
-        add_routed(Decode, reason, problem, recipe, _has_aligned_rows, sorts=sorts)
+        add_routed(Decode, reason, problem, recipe, lambda a: a.has_aligned_rows, sorts=sorts)
     else:
         reason = "slowly, as tensor cores cannot take these types, scales or strides here"
         add_routed(Plain, reason, problem, recipe, lambda _: True, sorts=sorts)
-
-
-def _has_aligned_rows(matrix: Strided) -> bool:
-    return matrix.strides[-1] == 1 and matrix.row_alignment >= VECTOR_BYTES
 
 
 def _takes_small_blocks(problem: Problem, scale: Scale) -> bool:

@@ -72,9 +72,9 @@ def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
 def _is_readable(matrix: Strided) -> bool:
     """By the copy engine, which takes no negative stride and repeats no row."""
     flat = matrix.flattened(3)
-    if flat is None or min(flat.strides) < 0 or flat.row_alignment < VECTOR_BYTES:
+    if flat is None or min(flat.strides) < 0 or not flat.has_aligned_rows:
         return False
-    return flat.strides[-1] == 1 and (flat.strides[-2] > 0 or flat.rows == 1)
+    return flat.strides[-2] > 0 or flat.rows == 1
 
 
 def _can_gather(problem: ExpertProblem) -> bool:
