@@ -14,6 +14,7 @@ from .._model.scales import Scale, Zero
 from .._model.strided import Shape, Strided
 
 SCALES = ("scale_a", "scale_b", "dq_scale", "scale_out")
+_NOT_TERMS = {"a", "b", "offsets", "experts", "out"}
 _REALS = (float, np.integer, np.floating)
 
 
@@ -85,6 +86,11 @@ def check_numbers(given: Arguments, dtype: DType) -> None:
         )
 
 
+def check_scales(given: Arguments, *slots: str) -> None:
+    for values in filter(None, map(given.arrays.get, slots)):
+        scales.check_type(values)
+
+
 def result_width(n: int, epilogue: str | None) -> int:
     if epilogue not in GATES:
         return n
@@ -96,7 +102,9 @@ def result_width(n: int, epilogue: str | None) -> int:
     return n // 2
 
 
-def out_of(out: Strided | None, options: Any, shape: Shape, a: DType, plain: bool) -> Strided:
+def out_of(given: Arguments, options: Any, shape: Shape, a: DType) -> Strided:
+    out, terms = given.arrays.get("out"), given.numbers or given.arrays.keys() - _NOT_TERMS
+    plain = not (options.epilogue or terms)
     dtype = out.dtype if out else default_out_dtype(a, plain)
     if options.out_dtype is not None:
         dtype = dtypes.parse(options.out_dtype, "out_dtype")

@@ -15,6 +15,7 @@ from ..checks import (
     bias_of,
     check_numbers,
     check_options,
+    check_scales,
     check_types,
     is_aliased,
     one_element,
@@ -71,11 +72,9 @@ def describe(options: Options, given: Arguments) -> ConvProblem:
     def over_b(values: Strided | None) -> Scale | None:
         return values and _by_channel(values, weight)
 
-    for values in filter(None, map(arrays.get, ("scale_a", "scale_b"))):
-        scales.check_type(values)
+    check_scales(given, "scale_a", "scale_b")
     width = result_width(n, options.epilogue)
-    plain = options.epilogue is None and not (given.numbers or arrays.keys() - {"a", "b", "out"})
-    out = out_of(arrays.get("out"), options, as_given(width), a.dtype, plain)
+    out = out_of(given, options, as_given(width), a.dtype)
     result = Strided.dense("out", out.dtype, out.shape)
     stored_last = is_channels_last(a)
     if stored_last and not last:

@@ -12,6 +12,7 @@ from ..._model.strided import Shape, Strided
 from ..checks import (
     check_numbers,
     check_options,
+    check_scales,
     check_term,
     check_types,
     out_of,
@@ -44,16 +45,14 @@ def describe(routing: str, options: Options, given: Arguments) -> ExpertProblem:
     _check_indices(indices, x, b, grouped)
     if combine:
         _check_combine(combine, indices)
-    for values in filter(None, map(arrays.get, ("scale_a", "scale_b", "dq_scale"))):
-        scales.check_type(values)
+    check_scales(given, "scale_a", "scale_b", "dq_scale")
 
     def over_b(values: Strided | None) -> Scale | None:
         return values and _over_weights(values, b)
 
     rows = x.shape[:1] if grouped or combine else indices.shape
     shape = (*rows, result_width(b.rows, options.epilogue))
-    terms = given.numbers or arrays.keys() - {"a", "b", routing, "out"}
-    out = out_of(arrays.get("out"), options, shape, x.dtype, not (options.epilogue or terms))
+    out = out_of(given, options, shape, x.dtype)
     return ExpertProblem(
         result_shape=shape,
         a=_by_token(x),

@@ -16,6 +16,7 @@ from ..checks import (
     bias_of,
     check_numbers,
     check_options,
+    check_scales,
     check_types,
     is_aliased,
     one_element,
@@ -41,7 +42,7 @@ class Options(NamedTuple):
 def describe(options: Options, given: Arguments) -> Problem:
     check_options(options)
     given.require_arrays("a", "b", optional=("bias", "addend", "out"))
-    arrays, numbers = given.arrays, given.numbers
+    arrays = given.arrays
     a = _as_matrix(arrays["a"], options.transpose_a)
     b = _as_matrix(arrays["b"], not options.transpose_b)
     check_types(a.dtype, b.dtype, options.epilogue)
@@ -61,11 +62,8 @@ def describe(options: Options, given: Arguments) -> Problem:
     def over_b(values: Strided | None) -> Scale | None:
         return _grid(values, b, not options.transpose_b, b_is_vector, batch)
 
-    scale_a, scale_b = arrays.get("scale_a"), arrays.get("scale_b")
-    for values in filter(None, (scale_a, scale_b)):
-        scales.check_type(values)
-    plain = options.epilogue is None and not (numbers or arrays.keys() - {"a", "b", "out"})
-    out = as_matrices(out_of(arrays.get("out"), options, as_given(width), a.dtype, plain))
+    check_scales(given, "scale_a", "scale_b")
+    out = as_matrices(out_of(given, options, as_given(width), a.dtype))
     addend = addend_of(given, as_given(n), a.dtype)
     addend = addend and as_matrices(addend)
 
@@ -76,8 +74,8 @@ def describe(options: Options, given: Arguments) -> Problem:
         out=out,
         bias=bias_of(arrays.get("bias"), n, a.dtype),
         addend=addend,
-        scale_a=_grid(scale_a, a, options.transpose_a, a_is_vector, batch),
-        scale_b=over_b(scale_b),
+        scale_a=_grid(arrays.get("scale_a"), a, options.transpose_a, a_is_vector, batch),
+        scale_b=over_b(arrays.get("scale_b")),
         zero_b=zero_of(given, a.dtype, b.dtype, options.whole_zero, over_b),
         dq_scale=one_element(arrays.get("dq_scale")),
         **shared_fields(options, given),
