@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from .problem import Problem
 from .rows import typical_rows
@@ -73,10 +73,8 @@ class ExpertProblem(Problem):
         return (*super().arrays, self.indices, *filter(None, [self.combine]))
 
     def key(self, m: str) -> str:
-        rows = {"a": self.a, "out": self.out}
-        dense = {field.name: getattr(self, field.name) for field in fields(Problem)}
-        dense |= {name: x.merged(0) or x.first_matrix() for name, x in rows.items()}
-        words = [Problem(**dense).key(m), f"experts={self.experts}"]
+        a, out = (x.merged(0) or x.first_matrix() for x in (self.a, self.out))
+        words = [self.plain(a=a, out=out).key(m), f"experts={self.experts}"]
         words.append("grouped" if self.grouped else f"top_k={self.choices}")
         words += ["row_per_choice"] * (self.a.rows > 1) + ["combine"] * bool(self.combine)
         return " ".join(words)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from .arguments import MAX_EXTENT, Factors
@@ -147,6 +147,10 @@ class Problem:
     def __repr__(self) -> str:
         return f"MxNxK={self.key(str(self.m))}"
 
+    def plain(self, **changes: Any) -> Problem:
+        """Without the fields that a subclass adds."""
+        return Problem(**{x.name: getattr(self, x.name) for x in fields(Problem)} | changes)
+
     def with_rows(self, m: int) -> Iterator[Problem]:
         """The same call on a batch of `m` rows. One row does not show what the rows share."""
         problem = self.simplified()
@@ -169,8 +173,8 @@ class Problem:
     def _merged(self, axis: int) -> Problem | None:
         into_rows = axis == len(self.a.batch) - 1
         changes: dict[str, Any] = {}
-        fields: dict[str, Any] = {x: getattr(self, x) for x in ("a", "b", "out", "addend")}
-        for name, field in (fields | self.grids).items():
+        arrays: dict[str, Any] = {x: getattr(self, x) for x in ("a", "b", "out", "addend")}
+        for name, field in (arrays | self.grids).items():
             if field is None:
                 continue
             array = field.values if isinstance(field, Scale) else field

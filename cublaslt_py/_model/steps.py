@@ -119,6 +119,12 @@ class ProviderStep(Step):
     zero_b: Zero | None = None
     routes: Routes | None = None
 
+    @classmethod
+    def of(cls, reason: str, problem: Problem, routes: Routes | None = None) -> "ProviderStep":
+        """For a kernel that applies the whole formula."""
+        operands, (scale_a, scale_b) = (problem.a, problem.b, problem.out), problem.block_scales
+        return cls(reason, *operands, problem.terms, scale_a, scale_b, problem.zero_b, routes)
+
 
 @dataclass(frozen=True, repr=False)
 class Quantize(Step):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .dtypes import INT4, INT8, UINT4, UINT8
@@ -200,12 +200,14 @@ class ConvProblem(Problem):
         def grid(scale: Scale | None) -> Scale | None:
             return scale and fit(by_group(scale.values), (width, a.columns), batch)
 
-        plain = {field.name: getattr(self, field.name) for field in fields(Problem)}
-        plain |= {name: rows(getattr(self, name)) for name in ("out", "bias", "addend")}
-        plain |= {"a": a if batch else a.first_matrix(), "b": by_group(b)}
-        plain |= {"scale_a": grid(self.scale_a), "scale_b": grid(self.scale_b)}
-        plain["zero_b"] = self.zero_b and replace(self.zero_b, array=grid(self.zero_b.array))
-        return Problem(**plain)
+        return self.plain(
+            a=a if batch else a.first_matrix(),
+            b=by_group(b),
+            **{name: rows(getattr(self, name)) for name in ("out", "bias", "addend")},
+            scale_a=grid(self.scale_a),
+            scale_b=grid(self.scale_b),
+            zero_b=self.zero_b and replace(self.zero_b, array=grid(self.zero_b.array)),
+        )
 
 
 def _layout(image: Strided) -> str:

@@ -29,7 +29,6 @@ def add_routed(
     a = _as_rows(problem.a, recipe, is_readable)
     scale_a = problem.scale_a
     scale_a = scale_a and Scale(_as_rows(scale_a.values, recipe), scale_a.block)
-    flat = replace(problem, scale_a=scale_a)
     out, parts = problem.out.merged(0), None
     if problem.combine or out is None:
         shape = problem.m, problem.choices, problem.out.columns
@@ -49,8 +48,7 @@ def add_routed(
             sort, a = replace(sort, x=a, copy=copy), copy
         recipe.steps.append(sort)
         routes = replace(routes, ids=None, copied=copies)
-    operands, (scale_a, scale_b) = (a, problem.b, out), flat.block_scales
-    recipe.steps.append(kind(reason, *operands, flat.terms, scale_a, scale_b, flat.zero_b, routes))
+    recipe.steps.append(kind.of(reason, problem.plain(a=a, out=out, scale_a=scale_a), routes))
 
     if problem.combine:
         arrays = out, problem.combine, _merged(problem.out)

@@ -95,8 +95,7 @@ def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
     if isinstance(problem, ExpertProblem):
         return _add_routed_steps(problem, card, recipe)
     reason = "few rows, so the time goes into reading the weights"
-    operands, (scale_a, scale_b) = (problem.a, problem.b, problem.out), problem.block_scales
-    recipe.steps.append(Decode(reason, *operands, problem.terms, scale_a, scale_b, problem.zero_b))
+    recipe.steps.append(Decode.of(reason, problem))
 
 
 def _add_routed_steps(problem: ExpertProblem, card: Card, recipe: Recipe) -> None:

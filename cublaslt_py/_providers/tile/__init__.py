@@ -1,5 +1,7 @@
 """The tile kernel, for any number of rows on Hopper: when it can take a problem."""
 
+from dataclasses import replace
+
 from ..._model.card import Card
 from ..._model.dtypes import FLOAT16, FP8, HALVES, INT8, INT32
 from ..._model.experts import ExpertProblem
@@ -64,9 +66,8 @@ def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
         return add_routed(Tile, reason, problem, recipe, _is_readable, copies=copies)
     if not _is_readable(a):
         why = f"the copy engine needs {a.slot}'s rows dense and aligned to 16 bytes"
-        a = recipe.packed(why, a, a.dtype, a.shape[-2:])
-    operands, (scale_a, scale_b) = (a, problem.b, problem.out), problem.block_scales
-    recipe.steps.append(Tile(reason, *operands, problem.terms, scale_a, scale_b, problem.zero_b))
+        problem = replace(problem, a=recipe.packed(why, a, a.dtype, a.shape[-2:]))
+    recipe.steps.append(Tile.of(reason, problem))
 
 
 def _is_readable(matrix: Strided) -> bool:
