@@ -11,7 +11,7 @@ from ..._model.steps import Recipe
 from ..._model.strided import VECTOR_BYTES
 from ..experts import add_routed
 from ..provider import Provider
-from .table import Decode, DecodeTable, Plain, half_for
+from .table import Decode, DecodeTable, Plain, half_for, small_blocks
 
 MAX_ROWS = 128
 MOST_UNSORTED_ROWS = 32  # one for each lane of a warp
@@ -30,7 +30,7 @@ def _can_run(problem: Problem, card: Card) -> bool:
 
 
 def _fits_tensor_cores(problem: Problem, card: Card) -> bool:
-    b, (scale_a, scale_b) = problem.b, problem.block_scales
+    b, (scale_a, scale_b) = problem.b, map(small_blocks, problem.block_scales)
     values_per_load = VECTOR_BYTES * 8 // b.dtype.bits
     return (
         card.capability >= (8, 0)
@@ -39,8 +39,8 @@ def _fits_tensor_cores(problem: Problem, card: Card) -> bool:
         and problem.k > 0
         and problem.k % values_per_load == 0
         and b.has_aligned_rows
-        and (scale_a is None or scale_a.block[1] >= 128)
-        and (scale_b is None or scale_b.block[1] >= 128 or _takes_small_blocks(problem, scale_b))
+        and scale_a is None
+        and (scale_b is None or _takes_small_blocks(problem, scale_b))
         and (problem.zero_b is None or _takes_zero(problem, problem.zero_b, values_per_load))
     )
 
@@ -74,8 +74,7 @@ def _beats_tiles(problem: Problem, card: Card) -> bool:
 
 def _splits_both_operands(problem: Problem) -> bool:
     """Small groups of integers beside float16 take four bfloat16 products, and twice the time."""
-    scale = problem.block_scales[1]
-    is_small = scale is not None and scale.block[1] < 128
+    is_small = bool(small_blocks(problem.block_scales[1]))
     return is_small and problem.a.dtype is FLOAT16 and problem.b.dtype in (INT4, UINT4)
 
 
@@ -86,7 +85,7 @@ def _beats_routed_tiles(problem: ExpertProblem, card: Card) -> bool:
     if _splits_both_operands(problem):
         return False
     each, row_bytes = problem.rows_per_expert, problem.k * b.bits // 8
-    if scale and scale.block[1] < 128:  # it decodes these slower than they are read
+    if small_blocks(scale):  # it decodes these slower than they are read
         return each <= 3 and (problem.pairs <= MOST_UNSORTED_ROWS or row_bytes >= 1024)
     return each <= (8 if b.bits == 16 and row_bytes <= 2048 else 4)
 

@@ -106,10 +106,14 @@ def _at_load(by_load: _ByLoad, load: float) -> tuple[int, int, int, int]:
     return by_load[min(most for most in by_load if most >= load)]
 
 
+def small_blocks(scale: Scale | None) -> Scale | None:
+    """The scale, if the kernel must multiply it into the weights and not into their sums."""
+    return scale if scale and scale.block[1] < 128 else None
+
+
 def half_for(x: Strided, weights: Strided, scale: Scale | None) -> DType:
     """What both operands are dequantized to. Small blocks' scales could overflow float16."""
-    small_blocks = scale if scale and scale.block[1] < 128 else None
-    fits = x.dtype is not BFLOAT16 and is_exact_in_16_bits(weights, small_blocks, FLOAT16)
+    fits = x.dtype is not BFLOAT16 and is_exact_in_16_bits(weights, small_blocks(scale), FLOAT16)
     return FLOAT16 if fits else BFLOAT16
 
 
@@ -149,7 +153,7 @@ class DecodeTable:
         if each > 6 or problem.batch_invariant:  # K is divided alike for any number of rows
             tiles = 4 if each > 24 or bits < 16 else 2
             return Settings(tiles, 4 if each > 16 else 2, 4, 2 if bits == 16 else 1, 0)
-        kind = problem.a.dtype.bits, bits, bool(scale and scale.block[1] < 128)
+        kind = problem.a.dtype.bits, bits, bool(small_blocks(scale))
         by_load = _FOR_EXPERTS.get(kind, _FOR_EXPERTS[16, 4, True])
         load = problem.used_experts * problem.n / 16 / self.card.multiprocessors
         tiles, _, warps, stages = _at_load(by_load, load)
