@@ -20,6 +20,11 @@ def most_tiles(pairs: int, experts: int, height: int) -> int:
     return min(pairs, (pairs + experts * (height - 1)) // height)
 
 
+def used_experts(experts: int, rows_per_expert: float) -> float:
+    """How many get a row under a random routing."""
+    return experts * -math.expm1(-rows_per_expert)
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ExpertProblem(Problem):
     """T tokens choose S experts each, and each such *pair* has a row of the product.
@@ -62,11 +67,6 @@ class ExpertProblem(Problem):
     @property
     def rows_per_expert(self) -> float:
         return self.typical_pairs / self.experts
-
-    @property
-    def used_experts(self) -> float:
-        """Under a random routing."""
-        return self.experts * -math.expm1(-self.rows_per_expert)
 
     @property
     def arrays(self) -> tuple[Strided, ...]:

@@ -12,7 +12,7 @@ from ..._kernels.launch import Launch, runs_of
 from ..._model.algo import Algo
 from ..._model.card import Card
 from ..._model.dtypes import BFLOAT16, FLOAT16, DType
-from ..._model.experts import ExpertProblem, most_tiles
+from ..._model.experts import ExpertProblem, most_tiles, used_experts
 from ..._model.problem import GATES, Problem
 from ..._model.scales import Scale, is_exact_in_16_bits
 from ..._model.steps import ProviderStep
@@ -155,7 +155,7 @@ class DecodeTable:
             return Settings(tiles, 4 if each > 16 else 2, 4, 2 if bits == 16 else 1, 0)
         kind = problem.a.dtype.bits, bits, bool(small_blocks(scale))
         by_load = _FOR_EXPERTS.get(kind, _FOR_EXPERTS[16, 4, True])
-        load = problem.used_experts * problem.n / 16 / self.card.multiprocessors
+        load = used_experts(problem.experts, each) * problem.n / 16 / self.card.multiprocessors
         tiles, _, warps, stages = _at_load(by_load, load)
         steps = ceil_div(problem.k * bits, 8 * _STEP_BYTES)
         while 2 * warps * stages > steps and (warps > 4 or stages > 2):  # or some would idle

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from ..._model.experts import used_experts
 from .estimate import Array, Sizes, fields_of
-from .form import Form
-from .settings import SWAPPED_TOKENS
+from .form import SWAPPED_TOKENS, Form
 
 _LEAST_BUSY_HEIGHT = 64  # below which the time goes into reading or decoding the weights
 # The time for a weight row, by a block's groups and their tiles. Measured on an H100 and an H200.
@@ -51,7 +51,7 @@ def _tiles_down(form: Form, sizes: Sizes) -> tuple[float, float]:
     height = min(heights[heights >= busy / count], default=heights.max())
     if form.may_swap and (each >= 224 or highest < busy <= SWAPPED_TOKENS):  # which waste little
         height, count = SWAPPED_TOKENS, math.ceil(busy / SWAPPED_TOKENS)
-    return height, sizes.batches * -math.expm1(-each) * min(count, max(each / height + 0.5, 1))
+    return height, used_experts(sizes.batches, each) * min(count, max(each / height + 0.5, 1))
 
 
 def _limit(form: Form, height: float) -> str:

@@ -13,6 +13,8 @@ _PTX_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2", INT8
 # Tensor cores keep about 14 bits of an FP8 sum, so a longer one goes on in float32. Other scaled
 # sums stop here too, so that no setting changes their bits.
 LONGEST_SPAN = 128
+# The one setting in which the tokens can be wgmma's 64-row operand.
+SWAPPED_TOKENS, SWAPPED_GROUPS, SWAPPED_TILES = 128, 2, 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,9 +28,9 @@ class Tile(ProviderStep):
         """Whether out and the addend are (B, windows, N), and out is dense along the windows."""
         return bool(self.axes and self.out.batch)
 
-    def is_in_one_block(self, rows: int) -> bool:
-        """Of scales, for so many of an expert's rows in a stage. A gate's halves have one each."""
-        halves = self.b.rows // self.out.columns
+    def is_in_one_block(self, tiles: int) -> bool:
+        """Of scales, for a group with so many of an expert's tiles. A gate has one in each half."""
+        rows, halves = 64 * tiles, self.b.rows // self.out.columns
         aligned = halves == 1 or self.out.columns % (rows // 2) == 0
         return bool(
             self.routes and self.scale_b and self.scale_b.block[0] >= rows // halves and aligned
@@ -78,7 +80,7 @@ class Form(NamedTuple):
         routes = step.routes or Routes(0)
         routing = bool(step.routes), bool(routes.order), bool(routes.order) and not routes.copied
         is_plain = not problem.batch_invariant and x in FP8 and span == LONGEST_SPAN
-        may_swap = bool(is_plain and step.scale_a and step.is_in_one_block(128))
+        may_swap = bool(is_plain and step.scale_a and step.is_in_one_block(SWAPPED_TILES))
         out_bytes = step.out.dtype.bits // 8
         windows = bool(step.axes), step.by_columns
         return Form(x, weights, *scaling, repeats, gated, out_bytes, *routing, may_swap, *windows)
@@ -86,6 +88,11 @@ class Form(NamedTuple):
     @property
     def decodes(self) -> bool:
         return self.weights.bits < self.x.bits
+
+    @property
+    def line(self) -> int:
+        """The part of K in 128 bytes of x, which the copy engine swizzles as one."""
+        return 1024 // self.x.bits
 
     def wgmma(self, tokens: int, swapped: bool = False) -> str:
         """C++ for the instruction, which must name each of its registers."""

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from ..._model.algo import Algo
 from ..._model.dtypes import INT8
 from ..._model.strided import round_up
-from .form import Form
+from .form import SWAPPED_GROUPS, SWAPPED_TILES, SWAPPED_TOKENS, Form
 
 _TOKENS = (8, 16, 32, 48, 64, 80, 88, 96, 112, 128, 160, 176, 192, 224, 256)
-SWAPPED_TOKENS = 128
 # Groups, their tiles, and blocks to a multiprocessor.
 _SHAPES = ((1, 1, 1), (1, 1, 2), (2, 1, 1), (2, 1, 2), (2, 2, 1), (3, 1, 1), (4, 1, 1))
 # Split, share, and whether blocks are persistent.
@@ -45,7 +44,8 @@ class Settings(NamedTuple):
 
     def swaps(self, form: Form) -> bool:
         """Otherwise this tile's sums and its tokens' scales would not fit in registers."""
-        return form.may_swap and (self.tokens, self.groups, self.tiles) == (SWAPPED_TOKENS, 2, 2)
+        shape = self.tokens, self.groups, self.tiles
+        return form.may_swap and shape == (SWAPPED_TOKENS, SWAPPED_GROUPS, SWAPPED_TILES)
 
     def heights(self, form: Form) -> range:
         """The numbers of tokens that a tile can be multiplied for. Each has its own code."""
@@ -146,7 +146,7 @@ class Settings(NamedTuple):
 
 @functools.cache
 def settings_for(form: Form) -> dict[Algo, Settings]:
-    steps = [1024 // form.x.bits]
+    steps = [form.line]
     if form.decodes:
         steps = [64] * (not form.scales_sums) + [128] + [256] * (form.weights.bits == 4)
     grid = itertools.product(_ROUTED_TOKENS if form.routed else _TOKENS, _SHAPES, steps, _CLUSTERS)

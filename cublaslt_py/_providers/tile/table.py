@@ -54,12 +54,8 @@ class TileTable:
         if isinstance(problem, ExpertProblem):
             product = problem.typical_pairs, problem.n, problem.k, problem.experts
         elif step.axes:
-            product = (
-                step.out.size // step.out.columns,
-                step.b.rows,
-                self._padded_k(1024 // x.dtype.bits),
-                1,
-            )
+            windows = step.out.size // step.out.columns
+            product = windows, step.b.rows, self._padded_k(self.form.line), 1
         self.sizes = Sizes(*product, card.multiprocessors, width)
 
     def _padded_k(self, multiple: int) -> int:
@@ -111,7 +107,7 @@ class TileTable:
             "Product": product,
             "Sum": "float32" if form.scales_sums else product,
             "SCALES_SUMS": form.scales_sums,
-            "ONE_BLOCK": settings.tiles > 1 and step.is_in_one_block(64 * settings.tiles),
+            "ONE_BLOCK": settings.tiles > 1 and step.is_in_one_block(settings.tiles),
             "REPEATS": form.repeats,
             "WHOLE_ZERO": form.whole_zero,
             "BATCHED": bool(step.b.batch) and not step.axes,
@@ -124,8 +120,7 @@ class TileTable:
             launch.add_window_map("x", x, axes, settings.tokens // settings.share)
         else:
             x = _with_one_batch_axis(x)
-            box = [settings.tokens // settings.share, 1024 // x.dtype.bits]
-            launch.add_tensor_map("x", x, tuple(box), 128)
+            launch.add_tensor_map("x", x, (settings.tokens // settings.share, self.form.line), 128)
         turn = 8 if settings.persistent else 32 * settings.tiles  # see TURN_ROWS
         folds = self.form.gated and settings.persistent and weights.rows % (2 * turn) == 0
         boxed, box = weights, [turn if self.form.gated else settings.rows]
