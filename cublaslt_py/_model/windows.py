@@ -12,6 +12,10 @@ from .problem import Problem
 from .scales import Scale, fit
 from .strided import VECTOR_BYTES, Shape, Strided, dense_strides, padded_row
 
+# What the copy engine's map of windows has bits for.
+MOST_SPAN = {1: 1 << 15, 2: 1 << 7, 3: 1 << 4}  # by the number of axes
+MOST_STRIDE = 8
+
 
 class Axis(NamedTuple):
     """Along it, tap t of window w is the pixel w * stride + t * dilation - before."""

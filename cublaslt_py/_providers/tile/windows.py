@@ -6,12 +6,9 @@ from ..._model.card import Card
 from ..._model.problem import Problem
 from ..._model.steps import Recipe
 from ..._model.strided import Strided
-from ..._model.windows import Axis, ConvProblem, by_pixels, has_columns
+from ..._model.windows import MOST_SPAN, MOST_STRIDE, Axis, ConvProblem, by_pixels, has_columns
 from .form import Tile
 
-# What a tensor map has bits for.
-_MOST_SPAN = {1: 1 << 15, 2: 1 << 7, 3: 1 << 4}  # by the number of axes
-_MOST_STRIDE = 8
 _LEAST_PIXEL_BYTES = 64  # a step takes 128, and with fewer than half, unfolding is faster
 _MOST_WEIGHT_BYTES = 96 << 20  # which the bound on scratch has room to copy
 
@@ -23,7 +20,7 @@ def fits_copy_engine(problem: ConvProblem) -> bool:
     def fits(axis: Axis, extent: int) -> bool:
         """Any part of the windows then has pixels of its own."""
         touches = axis.before < axis.span and axis.last < extent > 0
-        return touches and axis.span <= _MOST_SPAN[len(axes)] and axis.stride <= _MOST_STRIDE
+        return touches and axis.span <= MOST_SPAN[len(axes)] and axis.stride <= MOST_STRIDE
 
     is_pointwise = all(axis == Axis(axis.windows) for axis in axes)
     return (
@@ -43,7 +40,7 @@ def add_windowed(problem: Problem, _: Card, recipe: Recipe) -> None:
 
     taps, out = by_pixels(problem.b), as_matrices(problem.out)
     assert taps and out
-    (n, count, channels), (row_step, tap_step, _step) = taps.shape, taps.strides
+    (n, count, channels), (row_step, tap_step) = taps.shape, taps.strides[:2]
     b = taps.reshaped((count, n, channels), (tap_step, row_step, 1))
     terms = replace(problem.terms, addend=problem.addend and as_matrices(problem.addend))
     reason = "the whole formula, on windows that are read in place"

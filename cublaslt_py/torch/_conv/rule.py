@@ -6,12 +6,12 @@ import operator
 import torch
 from torch import Tensor, nn
 
+from ..._model.windows import MOST_SPAN, MOST_STRIDE
 from .._products import HALF_TYPES, capability
 
 _KINDS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MOST_STEM_CHANNELS, _LEAST_OUT_CHANNELS = 4, 32
 _STEP_CHANNELS = 64  # that the tile kernel takes from a pixel at once
-_MOST_STRIDE, _MOST_SPAN = 8, 128  # of the copy engine
 
 
 def takes_layer(layer: nn.Module) -> bool:
@@ -33,12 +33,12 @@ def _is_read_in_place(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> bool:
     """And with little waste. In three dimensions that gains little."""
     spans = [(n - 1) * step + 1 for n, step in zip(layer.kernel_size, layer.dilation, strict=True)]
     sides = () if isinstance(layer.padding, str) else layer.padding
-    if max(layer.stride) > _MOST_STRIDE or any(map(operator.ge, sides, spans)):
+    if max(layer.stride) > MOST_STRIDE or any(map(operator.ge, sides, spans)):
         return False
     if isinstance(layer, nn.Conv1d):
         return layer.in_channels >= _STEP_CHANNELS
     fills_steps = layer.in_channels % _STEP_CHANNELS == 0
-    return isinstance(layer, nn.Conv2d) and fills_steps and max(spans) <= _MOST_SPAN
+    return isinstance(layer, nn.Conv2d) and fills_steps and max(spans) <= MOST_SPAN[2]
 
 
 def takes_call(x: Tensor, dtype: torch.dtype) -> bool:
