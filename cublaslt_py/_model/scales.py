@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import final
 
@@ -129,23 +130,30 @@ def check_type(values: Strided) -> None:
     raise ArgumentError(f"{argument} is {values.dtype}, but scales have a float type. {remedy}")
 
 
+def _count(extent: int, block: int) -> int:
+    return max(ceil_div(extent, block), block == WHOLE)
+
+
+def block_of(extent: int, count: int) -> int:
+    """The block that gives an axis so many scales, or 0 if none does."""
+    return next((block for block in BLOCKS if _count(extent, block) == count), 0)
+
+
 @functools.lru_cache(1024)  # a weight meets many batch sizes
 def fit(values: Strided, operand: Shape, batch: Shape) -> Scale:
     """Reads the blocks off a scale's shape. `operand` is the matrix shape as passed."""
     argument = values.slot
     if values.size == 1:
         return Scale(values.reshaped((*batch, 1, 1), (0,) * (len(batch) + 2)), (WHOLE, WHOLE))
-    rows, columns = (
-        {max(ceil_div(extent, block), block == WHOLE): block for block in reversed(BLOCKS)}
-        for extent in operand
-    )
     if len(values.shape) < 2:
         raise ArgumentError(
             f"{argument} has shape {values.shape}, and a 1-D scale is ambiguous. Pass shape "
             f"({operand[0]}, 1) for one value a row, or (1, {operand[1]}) for one a column."
         )
-    if values.rows not in rows or values.columns not in columns:
-        fitting = ", ".join(str((r, c)) for r in sorted(rows) for c in sorted(columns))
+    block = block_of(operand[0], values.rows), block_of(operand[1], values.columns)
+    if not all(block):
+        counts = (sorted({_count(extent, size) for size in BLOCKS}) for extent in operand)
+        fitting = ", ".join(map(str, itertools.product(*counts)))
         raise ArgumentError(
             f"{argument} has shape {values.shape}, which does not fit its operand's {operand}. "
             f"Each axis is the operand's, divided by a block of {BLOCK_NAMES} or the whole axis "
@@ -155,5 +163,4 @@ def fit(values: Strided, operand: Shape, batch: Shape) -> Scale:
         raise ArgumentError(
             f"{argument} has batch axes {values.batch}, which do not broadcast to {batch}."
         )
-    block = (rows[values.rows], columns[values.columns])
     return Scale(values.broadcast((*batch, values.rows, values.columns)), block)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import cublaslt_py as lt
 
-from .._model.scales import BLOCKS
+from .._model.scales import block_of
 from .._model.strided import ceil_div
 
 FP4 = "float4_e2m1fn"
@@ -34,7 +34,9 @@ class Quantized(NamedTuple):
 
     @property
     def block(self) -> tuple[int, int]:
-        rows, columns = map(block_of, self.shape[-2:], self.scale.shape[-2:])
+        """A whole axis is a block of its own length."""
+        axes = zip(self.shape[-2:], self.scale.shape[-2:], strict=True)
+        rows, columns = (max(n, 1) if count == 1 else block_of(n, count) for n, count in axes)
         return rows, columns
 
     def parts(self) -> Iterator[tuple[Any, "Quantized"]]:
@@ -92,13 +94,6 @@ class Quantized(NamedTuple):
             real = part.real(part.codes())
             result[index] = real if part.order is None else reordered(real, part.order.argsort())
         return result
-
-
-def block_of(extent: int, count: int) -> int:
-    """The side of the blocks, as the library reads it off a scale's shape."""
-    if count == 1:
-        return max(extent, 1)
-    return next(block for block in BLOCKS[1:] if ceil_div(extent, block) == count)
 
 
 def reordered(matrix: Tensor, order: Tensor) -> Tensor:
