@@ -31,11 +31,6 @@ def problem_of(operation: Operation, values: tuple[Any, ...], given: Given) -> A
     return operation.describe(options, described(viewed(given, options)))
 
 
-def pinned_algo(operation: Operation, values: tuple[Any, ...]) -> Any:
-    fields = operation.options._fields
-    return values[fields.index("algo")] if "algo" in fields else None
-
-
 def _framework(operation: Operation, given: Given) -> Framework:
     first = given[operation.inputs[0]]
     assert isinstance(first, Array)
@@ -52,7 +47,7 @@ def _make_plan(
 ) -> tuple[Plan, _native.Program, list[Result], bool]:
     problem, framework = problem_of(operation, values, given), _framework(operation, given)
     _faults.warn_once(_runtime.card(problem.device), capturing)
-    pinned = pinned_algo(operation, values)
+    pinned = operation.pinned_algo(values)
     quickly = launching and pinned is None
     made = default_plan(operation, problem) if quickly else build(operation, problem, pinned)
     if pinned is None:

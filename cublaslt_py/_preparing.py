@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from . import _native, _runtime, _tuning
-from ._dispatch import Recorder, pinned_algo, problem_of
+from ._dispatch import Recorder, problem_of
 from ._errors import ArgumentError, NotSupportedError
 from ._kernels.launch import Launch
 from ._model.algo import Algo
@@ -65,7 +65,7 @@ def warm_up(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
 
     pool, loading = ThreadPoolExecutor(len(os.sched_getaffinity(0))), {}
     try:
-        for made in _plans(operation, problem, pinned_algo(operation, values)):
+        for made in _plans(operation, problem, operation.pinned_algo(values)):
             for launch in made._launches:
                 if isinstance(launch, Launch) and launch.kernel not in loading:
                     loading[launch.kernel] = pool.submit(load, launch)

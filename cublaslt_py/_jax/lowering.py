@@ -117,7 +117,7 @@ def _register_handler() -> None:
 
 def _plans(call: Call, types: Sequence[Any], orders: Sequence[Shape]) -> dict[int, Plan]:
     """For every GPU that can run the call: JAX lowers it before it says which will."""
-    plans, refusals, pinned = {}, [], getattr(call.options, "algo", None)
+    plans, refusals, pinned = {}, [], call.operation.pinned_algo(call.options)
     for device in (gpu.local_hardware_id for gpu in jax.local_devices(backend="gpu")):
         with _native.DeviceScope(device):
             _faults.warn_once(_runtime.card(device), False)

@@ -33,6 +33,11 @@ class Operation:
     def slots(self) -> tuple[str, ...]:
         return (*self.inputs, *self.outputs)
 
+    def pinned_algo(self, values: tuple[Any, ...]) -> Any:
+        """Among a call's options, if this takes one."""
+        fields = self.options._fields
+        return values[fields.index("algo")] if "algo" in fields else None
+
     @cached_property
     def places(self) -> dict[str, int]:
         """Each slot's, among a call's addresses and numbers."""
