@@ -9,7 +9,7 @@ import cublaslt_py as lt
 
 from .._model.scales import WHOLE
 from .._operations.checks import SCALES
-from .._operations.quantize import new_scale_layout
+from .._operations.quantize.arguments import new_scale_layout
 from ._operator import Operator, weight_shape, width
 from ._shortcut import add_shortcut
 
