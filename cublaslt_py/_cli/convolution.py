@@ -4,7 +4,8 @@ from typing import Any
 
 from .._errors import ArgumentError
 from .._model.strided import Shape
-from .cases import NAMED_PADDINGS, Case
+from .cases import Case
+from .options import NAMED_PADDINGS
 
 
 def operand_shapes(case: Case) -> tuple[Shape, Shape]:

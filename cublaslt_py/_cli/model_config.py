@@ -8,8 +8,11 @@ from typing import Any
 
 from .._errors import ArgumentError
 from . import model_builder, model_families
-from .cases import CONV_OPTIONS, EXPERT_OPTIONS, OPTIONS, Case, expand, flag, read_text
+from .cases import Case
+from .files import read_text
 from .model_layers import TOWERS, served_layers
+from .options import CONV_OPTIONS, EXPERT_OPTIONS, OPTIONS, flag
+from .sweeps import expand
 from .terminal import note
 
 DEFAULT_ROWS = [1, 8, 32, 128, 512, 2048]

@@ -4,8 +4,8 @@ import re
 from typing import Any, NamedTuple
 
 from .._errors import ArgumentError
-from .cases import parse_size
 from .model_layers import Linear
+from .options import parse_size
 
 _REMEDY = (
     'Install torch and transformers (pip install torch "transformers>=5"), '

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from .._errors import ArgumentError
 from . import info, profile, tune
-from .cases import CONV_OPTIONS, OPTIONS, flag, parse_size, parse_switch
+from .options import CONV_OPTIONS, OPTIONS, flag, parse_size, parse_switch
 
 _EXAMPLES = {
     "info": ["info"],

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import ArgumentError
-from .cases import EXPERT_OPTIONS, MAX_CASES, OPTIONS, PRODUCT_OPTIONS, TOO_MANY, read_text
+from .files import read_text
+from .options import EXPERT_OPTIONS, OPTIONS, PRODUCT_OPTIONS
+from .sweeps import MAX_CASES, TOO_MANY
 from .terminal import note
 
 _COLUMNS = ("name", *OPTIONS)

@@ -17,9 +17,11 @@ from .._operations.experts import GROUPED, ROUTED
 from .._operations.matmul import MATMUL
 from .._plan import Plan, build
 from . import convolution
-from .cases import CONV_OPTIONS, GROUPS, OPTIONS, Case, expand, parse_sweep
+from .cases import Case
 from .model_config import model_cases
+from .options import CONV_OPTIONS, GROUPS, OPTIONS
 from .problem_list import read_problem_list
+from .sweeps import expand, parse_sweep
 
 _MAX_ELEMENTS = 2**48
 _Shapes = dict[str, tuple[DType, Shape]]  # by slot
