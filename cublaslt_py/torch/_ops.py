@@ -10,11 +10,12 @@ import cublaslt_py as lt
 from .._model.scales import WHOLE
 from .._operations.checks import SCALES
 from .._operations.quantize.arguments import new_scale_layout
+from ._backward import conjugate, prepare_gradients, term_gradients
 from ._operator import Operator, weight_shape, width
 from ._shortcut import add_shortcut
 
 TO_TRAIN_EXPERTS = "train with cublaslt_py.torch.linear on each expert's rows"
-REMEDY = "Detach the inputs, or call under torch.no_grad()."
+
 
 # Exported graphs hold these schemas, so their order is fixed.
 _OPERANDS = ("Tensor x", "Tensor weight")
@@ -33,51 +34,6 @@ ALL_TENSORS = (*_LINEAR, "Tensor? zero_b")
 ALL_OPTIONS = (*_LINEAR_OPTIONS, *_PACKING)
 
 
-def prepare_gradients(
-    ctx: Any, inputs: Any, options: dict[str, Any], output: Tensor, *operands: Tensor | None
-) -> None:
-    """Refuses what has no gradient, and saves `operands` with the weight's factors."""
-    x, weight, bias, addend, scale_a, scale_b, dq_scale, scale_out, *more = inputs
-    zero_b = more[0] if more else None
-    if any(value is not None for value in (options["epilogue"], options["divisor"], scale_out)):
-        raise lt.NotSupportedError(
-            "The operator has no gradient through an epilogue or scale_out. "
-            "Call its function in cublaslt_py.torch, which has."
-        )
-    if output.itemsize == 1:
-        raise lt.NotSupportedError(f"A {output.dtype} result has no gradient. {REMEDY}")
-    scaled_x = scale_a is not None or x.itemsize == 1
-    scaled_weight = scale_b is not None or weight.itemsize == 1 or options.get("b_dtype")
-    for name, tensor, refused in [
-        ("x", x, scaled_x),
-        ("weight", weight, scaled_x or scaled_weight),
-        ("scale_a", scale_a, True),
-        ("scale_b", scale_b, True),
-        ("dq_scale", dq_scale, True),
-        ("zero_b", zero_b, True),
-    ]:
-        if refused and tensor is not None and tensor.requires_grad:
-            raise lt.NotSupportedError(
-                f"{name} requires grad, but scales, zero points and quantized operands get none. "
-                f"{REMEDY}"
-            )
-    ctx.save_for_backward(*operands, scale_b, dq_scale, zero_b)
-    ctx.options = options
-    ctx.dtype = x.dtype
-    ctx.terms = [None if term is None else (term.shape, term.dtype) for term in (bias, addend)]
-
-
-def term_gradients(ctx: Any, grad: Tensor, channels: int = -1) -> list[Tensor | None]:
-    """One for each input, with the bias's and the addend's filled in."""
-    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-    beta = ctx.options["beta"]
-    if ctx.needs_input_grad[2]:
-        grads[2] = _summed(grad[None].movedim(channels, -1), *ctx.terms[0])
-    if ctx.needs_input_grad[3]:
-        grads[3] = _summed(grad if beta is None else grad * _conjugate(beta), *ctx.terms[1])
-    return grads
-
-
 def _save(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Tensor) -> None:
     x, weight = inputs[:2]
     # Each operand serves only the other's gradient.
@@ -92,7 +48,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     def times(left: Tensor, right: Tensor, scale: Tensor | None = None, **stored: Any) -> Tensor:
         """left @ conj(alpha * dq_scale * scale * right)"""
         operands = left.to(ctx.dtype), right.conj().mT, None, None, None, scale, dq_scale, None
-        return product(*operands, alpha=_conjugate(alpha), precision=precision, **stored)
+        return product(*operands, alpha=conjugate(alpha), precision=precision, **stored)
 
     grads = term_gradients(ctx, grad)
     if weight is not None:
@@ -110,17 +66,8 @@ def _transposed(grid: Tensor | None) -> Tensor | None:
     return grid.mT if grid.ndim >= 2 else grid.reshape(1, -1)
 
 
-def _conjugate(number: complex | None) -> Any:
-    return number.conjugate() if isinstance(number, complex) else number
-
-
 def _rows(x: Tensor) -> Tensor:
     return x[None].flatten(0, -2)
-
-
-def _summed(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """The gradient of a term that was converted and broadcast."""
-    return (grad if dtype.is_complex else grad.real).sum_to_size(shape).to(dtype)
 
 
 def _empty_product(given: dict[str, Any], dtype: torch.dtype) -> Tensor:

@@ -8,8 +8,9 @@ from torch.nn import functional
 
 import cublaslt_py as lt
 
+from .._backward import REMEDY, prepare_gradients, term_gradients
 from .._operator import Operator
-from .._ops import ALL_OPTIONS, ALL_TENSORS, REMEDY, prepare_gradients, term_gradients
+from .._ops import ALL_OPTIONS, ALL_TENSORS
 from .shapes import channel_axis, filter_axes, result_layout, torch_ordered_out
 
 # Exported graphs hold the schema, so its order is fixed.
