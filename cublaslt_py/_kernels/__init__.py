@@ -1,1 +1,1 @@
-"""The compiler, Launch and the headers that all kernels share; pack, finish and quantize."""
+"""The compiler, Launch, the headers that all kernels share, and the kernels of no provider."""

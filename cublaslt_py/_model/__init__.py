@@ -1,1 +1,1 @@
-"""Plain data: types, arrays, scales, problems, steps, algorithms and cards."""
+"""Plain data: types, arrays, scales, problems, windows, steps, algorithms and cards."""

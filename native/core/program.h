@@ -32,11 +32,13 @@ struct LtLaunch {
   std::optional<Factors> beta;  // none for 0
 };
 
+// Where windows start along one axis: the first one's offset from the first pixel, the last one's
+// from the last pixel, and the step between them.
+using Walk = std::array<int, 3>;
+
 // Bytes that the copy engine moves in boxes: their start, a CUtensorMapSwizzle, and from the dense
 // axis outwards their extents, the strides of all axes but that one, and the extents of a box.
 // A map of windows has a walk along each axis of pixels, and its box is bytes by windows.
-using Walk =
-    std::array<int, 3>;  // from the first pixel to the first window, the same for the last, a step
 using TensorMap = std::tuple<Reference, int, std::vector<cuuint64_t>, std::vector<cuuint64_t>,
                              std::vector<cuuint32_t>, std::vector<Walk>>;
 
