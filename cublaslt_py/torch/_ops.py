@@ -16,7 +16,6 @@ from ._shortcut import add_shortcut
 
 TO_TRAIN_EXPERTS = "train with cublaslt_py.torch.linear on each expert's rows"
 
-
 # Exported graphs hold these schemas, so their order is fixed.
 _OPERANDS = ("Tensor x", "Tensor weight")
 _SCALES = tuple(f"Tensor? {name}" for name in SCALES)

@@ -30,7 +30,7 @@ def _can_run(problem: Problem, card: Card) -> bool:
 
 
 def _fits_tensor_cores(problem: Problem, card: Card) -> bool:
-    b, (scale_a, scale_b) = problem.b, map(small_blocks, problem.block_scales)
+    b, (small_a, small_b) = problem.b, map(small_blocks, problem.block_scales)
     values_per_load = VECTOR_BYTES * 8 // b.dtype.bits
     return (
         card.capability >= (8, 0)
@@ -39,8 +39,8 @@ def _fits_tensor_cores(problem: Problem, card: Card) -> bool:
         and problem.k > 0
         and problem.k % values_per_load == 0
         and b.has_aligned_rows
-        and scale_a is None
-        and (scale_b is None or _takes_small_blocks(problem, scale_b))
+        and not small_a
+        and (not small_b or _takes_small_blocks(problem, small_b))
         and (problem.zero_b is None or _takes_zero(problem, problem.zero_b, values_per_load))
     )
 
