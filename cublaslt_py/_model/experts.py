@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from .problem import Problem
 from .rows import typical_rows
@@ -18,6 +18,11 @@ MAX_PAIRS = 1 << 30
 def most_tiles(pairs: int, experts: int, height: int) -> int:
     """For any routing, if each expert's rows are dealt into tiles of that height."""
     return min(pairs, (pairs + experts * (height - 1)) // height)
+
+
+def used_experts(experts: int, rows_per_expert: float) -> float:
+    """How many get a row under a random routing."""
+    return experts * -math.expm1(-rows_per_expert)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -64,19 +69,12 @@ class ExpertProblem(Problem):
         return self.typical_pairs / self.experts
 
     @property
-    def used_experts(self) -> float:
-        """Under a random routing."""
-        return self.experts * -math.expm1(-self.rows_per_expert)
-
-    @property
     def arrays(self) -> tuple[Strided, ...]:
         return (*super().arrays, self.indices, *filter(None, [self.combine]))
 
     def key(self, m: str) -> str:
-        rows = {"a": self.a, "out": self.out}
-        dense = {field.name: getattr(self, field.name) for field in fields(Problem)}
-        dense |= {name: x.merged(0) or x.first_matrix() for name, x in rows.items()}
-        words = [Problem(**dense).key(m), f"experts={self.experts}"]
+        a, out = (x.merged(0) or x.first_matrix() for x in (self.a, self.out))
+        words = [self.plain(a=a, out=out).key(m), f"experts={self.experts}"]
         words.append("grouped" if self.grouped else f"top_k={self.choices}")
         words += ["row_per_choice"] * (self.a.rows > 1) + ["combine"] * bool(self.combine)
         return " ".join(words)

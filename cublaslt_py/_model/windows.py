@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .dtypes import INT4, INT8, UINT4, UINT8
 from .problem import Problem
 from .scales import Scale, fit
-from .strided import VECTOR_BYTES, Shape, Strided, dense_strides, round_up
+from .strided import VECTOR_BYTES, Shape, Strided, dense_strides, padded_row
+
+# What the copy engine's map of windows has bits for.
+MOST_SPAN = {1: 1 << 15, 2: 1 << 7, 3: 1 << 4}  # by the number of axes
+MOST_STRIDE = 8
 
 
 class Axis(NamedTuple):
@@ -169,8 +173,7 @@ class ConvProblem(Problem):
         dtype = self.b.dtype
         if dtype.bits == 4:
             dtype = {INT4: INT8, UINT4: UINT8}.get(dtype, self.a.dtype)
-        columns = round_up(k, max(VECTOR_BYTES // dtype.itemsize, 1))
-        return Strided.dense("b", dtype, (self.b.size // k, columns))
+        return Strided.dense("b", dtype, (self.b.size // k, padded_row(k, dtype)))
 
     def part(self, axis: int, start: int, stop: int) -> ConvProblem:
         """For that stretch of an axis of out, with only the pixels that it reads."""
@@ -201,12 +204,14 @@ class ConvProblem(Problem):
         def grid(scale: Scale | None) -> Scale | None:
             return scale and fit(by_group(scale.values), (width, a.columns), batch)
 
-        plain = {field.name: getattr(self, field.name) for field in fields(Problem)}
-        plain |= {name: rows(getattr(self, name)) for name in ("out", "bias", "addend")}
-        plain |= {"a": a if batch else a.first_matrix(), "b": by_group(b)}
-        plain |= {"scale_a": grid(self.scale_a), "scale_b": grid(self.scale_b)}
-        plain["zero_b"] = self.zero_b and replace(self.zero_b, array=grid(self.zero_b.array))
-        return Problem(**plain)
+        return self.plain(
+            a=a if batch else a.first_matrix(),
+            b=by_group(b),
+            **{name: rows(getattr(self, name)) for name in ("out", "bias", "addend")},
+            scale_a=grid(self.scale_a),
+            scale_b=grid(self.scale_b),
+            zero_b=self.zero_b and replace(self.zero_b, array=grid(self.zero_b.array)),
+        )
 
 
 def _layout(image: Strided) -> str:

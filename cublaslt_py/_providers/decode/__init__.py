@@ -8,10 +8,10 @@ from ..._model.experts import ExpertProblem
 from ..._model.problem import Problem
 from ..._model.scales import Scale, Zero, is_exact_in_16_bits
 from ..._model.steps import Recipe
-from ..._model.strided import VECTOR_BYTES, Strided
+from ..._model.strided import VECTOR_BYTES
 from ..experts import add_routed
 from ..provider import Provider
-from .table import Decode, DecodeTable, Plain, half_for
+from .table import Decode, DecodeTable, Plain, half_for, small_blocks
 
 MAX_ROWS = 128
 MOST_UNSORTED_ROWS = 32  # one for each lane of a warp
@@ -24,13 +24,13 @@ def _can_run(problem: Problem, card: Card) -> bool:
         and not a.batch
         and problem.m <= MAX_ROWS
         and a.dtype is not INT8  # whose sums are exact on the other routes
-        and _has_aligned_rows(a)
+        and a.has_aligned_rows
         and _fits_tensor_cores(problem, card)
     )
 
 
 def _fits_tensor_cores(problem: Problem, card: Card) -> bool:
-    b, (scale_a, scale_b) = problem.b, problem.block_scales
+    b, (small_a, small_b) = problem.b, map(small_blocks, problem.block_scales)
     values_per_load = VECTOR_BYTES * 8 // b.dtype.bits
     return (
         card.capability >= (8, 0)
@@ -38,9 +38,9 @@ def _fits_tensor_cores(problem: Problem, card: Card) -> bool:
         and problem.out.dtype is not INT32
         and problem.k > 0
         and problem.k % values_per_load == 0
-        and _has_aligned_rows(b)
-        and (scale_a is None or scale_a.block[1] >= 128)
-        and (scale_b is None or scale_b.block[1] >= 128 or _takes_small_blocks(problem, scale_b))
+        and b.has_aligned_rows
+        and not small_a
+        and (not small_b or _takes_small_blocks(problem, small_b))
         and (problem.zero_b is None or _takes_zero(problem, problem.zero_b, values_per_load))
     )
 
@@ -74,8 +74,7 @@ def _beats_tiles(problem: Problem, card: Card) -> bool:
 
 def _splits_both_operands(problem: Problem) -> bool:
     """Small groups of integers beside float16 take four bfloat16 products, and twice the time."""
-    scale = problem.block_scales[1]
-    is_small = scale is not None and scale.block[1] < 128
+    is_small = bool(small_blocks(problem.block_scales[1]))
     return is_small and problem.a.dtype is FLOAT16 and problem.b.dtype in (INT4, UINT4)
 
 
@@ -86,7 +85,7 @@ def _beats_routed_tiles(problem: ExpertProblem, card: Card) -> bool:
     if _splits_both_operands(problem):
         return False
     each, row_bytes = problem.rows_per_expert, problem.k * b.bits // 8
-    if scale and scale.block[1] < 128:  # it decodes these slower than they are read
+    if small_blocks(scale):  # it decodes these slower than they are read
         return each <= 3 and (problem.pairs <= MOST_UNSORTED_ROWS or row_bytes >= 1024)
     return each <= (8 if b.bits == 16 and row_bytes <= 2048 else 4)
 
@@ -95,22 +94,17 @@ def _add_steps(problem: Problem, card: Card, recipe: Recipe) -> None:
     if isinstance(problem, ExpertProblem):
         return _add_routed_steps(problem, card, recipe)
     reason = "few rows, so the time goes into reading the weights"
-    operands, (scale_a, scale_b) = (problem.a, problem.b, problem.out), problem.block_scales
-    recipe.steps.append(Decode(reason, *operands, problem.terms, scale_a, scale_b, problem.zero_b))
+    recipe.steps.append(Decode.of(reason, problem))
 
 
 def _add_routed_steps(problem: ExpertProblem, card: Card, recipe: Recipe) -> None:
     sorts = problem.grouped or problem.pairs > MOST_UNSORTED_ROWS
     if _fits_tensor_cores(problem, card):
         reason = "each expert's rows, a few at a time"
-        add_routed(Decode, reason, problem, recipe, _has_aligned_rows, sorts=sorts)
+        add_routed(Decode, reason, problem, recipe, lambda a: a.has_aligned_rows, sorts=sorts)
     else:
         reason = "slowly, as tensor cores cannot take these types, scales or strides here"
         add_routed(Plain, reason, problem, recipe, lambda _: True, sorts=sorts)
-
-
-def _has_aligned_rows(matrix: Strided) -> bool:
-    return matrix.strides[-1] == 1 and matrix.row_alignment >= VECTOR_BYTES
 
 
 def _takes_small_blocks(problem: Problem, scale: Scale) -> bool:
