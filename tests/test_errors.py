@@ -25,6 +25,10 @@ REFUSALS = {
     "b stored (N, K)": ({"b": ones(6, 64)}, ["transpose_b=True"]),
     "b stored (K, N)": ({"transpose_b": True}, ["matmul without transpose_b"]),
     "batches": ({"a": ones(2, 4, 64), "b": ones(3, 64, 6)}, ["(2,", "(3,"]),
+    "a scale over no rows": (
+        {"a": ones(0, 64), "scale_a": ones(3, 3)},
+        ["These would fit: (0, 1), (0, 2), (0, 4), (0, 64), (1, 1), (1, 2)"],
+    ),
     "no axes": ({"a": ones()}, ["a "]),
     "two float types": (pair("fp16", "fp32"), ["float16", "float32"]),
     "quantized activations": (pair("int8", "fp16"), ["int8", "float16"]),

@@ -7,7 +7,7 @@ from support.inputs import laid_out
 import cublaslt_py as lt
 from cublaslt_py import _native, _slices
 from cublaslt_py._cli.cases import Case
-from cublaslt_py._cli.selection import problem_of
+from cublaslt_py._cli.problems import problem_of
 from cublaslt_py._operations.matmul import MATMUL
 
 BOUND = 96 << 10

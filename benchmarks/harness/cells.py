@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cublaslt_py._cli.cases import Case
-from cublaslt_py._cli.selection import problem_of
+from cublaslt_py._cli.problems import problem_of
 from cublaslt_py._model.algo import Algo
 from cublaslt_py._model.card import Card
 from cublaslt_py._operations.matmul import MATMUL

@@ -20,8 +20,8 @@ from .._tuning.bench import Bench
 from .._tuning.inputs import RandomInputs
 from .._tuning.results import ALGO_FIELDS
 from .cases import Case
+from .problems import plan_of, problem_of
 from .report import Row
-from .selection import plan_of, problem_of
 
 HEAT_SIZE = 16  # algorithms timed in turns, beside the default
 ROUNDS = 7

@@ -6,7 +6,8 @@ from argparse import Namespace
 from .._errors import ArgumentError, Error, TuningFileError
 from .._tuning import results
 from .._tuning.tuner import tune
-from .selection import check_device, plan_of, problem_of, select_cases
+from .problems import plan_of, problem_of
+from .selection import check_device, select_cases
 from .terminal import INTERRUPTED, printable, progress_bar
 
 

@@ -130,13 +130,13 @@ def check_type(values: Strided) -> None:
     raise ArgumentError(f"{argument} is {values.dtype}, but scales have a float type. {remedy}")
 
 
-def _count(extent: int, block: int) -> int:
-    return max(ceil_div(extent, block), block == WHOLE)
+def block_count(extent: int, block: int) -> int:
+    return 1 if block == WHOLE else ceil_div(extent, block)
 
 
 def block_of(extent: int, count: int) -> int:
     """The block that gives an axis so many scales, or 0 if none does."""
-    return next((block for block in BLOCKS if _count(extent, block) == count), 0)
+    return next((block for block in BLOCKS if block_count(extent, block) == count), 0)
 
 
 @functools.lru_cache(1024)  # a weight meets many batch sizes
@@ -152,7 +152,7 @@ def fit(values: Strided, operand: Shape, batch: Shape) -> Scale:
         )
     block = block_of(operand[0], values.rows), block_of(operand[1], values.columns)
     if not all(block):
-        counts = (sorted({_count(extent, size) for size in BLOCKS}) for extent in operand)
+        counts = (sorted({block_count(extent, size) for size in BLOCKS}) for extent in operand)
         fitting = ", ".join(map(str, itertools.product(*counts)))
         raise ArgumentError(
             f"{argument} has shape {values.shape}, which does not fit its operand's {operand}. "

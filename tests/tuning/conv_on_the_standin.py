@@ -11,7 +11,8 @@ import standin
 import cublaslt_py as lt
 from cublaslt_py._cli import main, profiler
 from cublaslt_py._cli.parser import parse
-from cublaslt_py._cli.selection import plan_of, select_cases
+from cublaslt_py._cli.problems import plan_of
+from cublaslt_py._cli.selection import select_cases
 from cublaslt_py._tuning import results
 from cublaslt_py._tuning.bench import Bench
 

@@ -11,7 +11,7 @@ import standin
 import cublaslt_py as lt
 from cublaslt_py._cli import main, profiler
 from cublaslt_py._cli.cases import Case
-from cublaslt_py._cli.selection import plan_of
+from cublaslt_py._cli.problems import plan_of
 from cublaslt_py._tuning import results
 from cublaslt_py._tuning.bench import COLD_L2_SIZES, Bench
 

@@ -15,7 +15,7 @@ import cublaslt_py as lt
 from cublaslt_py import _runtime
 from cublaslt_py._cli import main, profile, profiler, tune
 from cublaslt_py._cli.parser import parse
-from cublaslt_py._cli.selection import problem_of
+from cublaslt_py._cli.problems import problem_of
 from cublaslt_py._model.card import Card
 from cublaslt_py._tuning import results
 from cublaslt_py._tuning.inputs import RandomInputs

@@ -9,7 +9,7 @@ from support.conv import in_memory
 import cublaslt_py as lt
 from cublaslt_py._cli import main
 from cublaslt_py._cli.cases import Case
-from cublaslt_py._cli.selection import problem_of
+from cublaslt_py._cli.problems import problem_of
 
 CHANNELS = "--in-channels 8 --out-channels 16"
 LAYER = f"--image-size 9x7 {CHANNELS} --kernel-size 3"

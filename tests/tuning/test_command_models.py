@@ -11,7 +11,7 @@ from cublaslt_py import ArgumentError
 from cublaslt_py._cli import model_builder
 from cublaslt_py._cli.cases import Case
 from cublaslt_py._cli.model_families import FAMILIES, WRAPPERS
-from cublaslt_py._cli.selection import problem_of
+from cublaslt_py._cli.problems import problem_of
 from cublaslt_py._model.arguments import Arguments
 from cublaslt_py._model.dtypes import BFLOAT16, INT64
 from cublaslt_py._model.strided import Strided

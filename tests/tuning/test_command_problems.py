@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e8m0fnu
 import cublaslt_py as lt
 from cublaslt_py._cli import main
 from cublaslt_py._cli.cases import Case
-from cublaslt_py._cli.selection import problem_of
+from cublaslt_py._cli.problems import problem_of
 
 CLEAN = "m,n,k,dtype,bias\n16,4096,1024,bf16,yes\n300,768,3072,fp16,no\n"
 SAVED = {

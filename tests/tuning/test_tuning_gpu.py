@@ -16,7 +16,7 @@ NEW_PROCESS = """
 import os, sys
 import cublaslt_py as lt
 from cublaslt_py._cli.cases import Case
-from cublaslt_py._cli.selection import plan_of
+from cublaslt_py._cli.problems import plan_of
 from cublaslt_py._tuning import choose
 
 print(lt.load_tuning(sys.argv[1]), flush=True)

@@ -9,7 +9,7 @@ from support.backends import CARDS, planned
 from support.simulator import Memory, Simulator
 
 from cublaslt_py._cli.cases import Case
-from cublaslt_py._cli.selection import problem_of
+from cublaslt_py._cli.problems import problem_of
 from cublaslt_py._model.windows import ConvProblem
 from cublaslt_py._operations.conv import CONV
 from cublaslt_py._operations.experts import ROUTED

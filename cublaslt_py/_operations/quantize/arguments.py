@@ -9,7 +9,7 @@ from ..._model import dtypes, scales
 from ..._model.arguments import Arguments, check_extents
 from ..._model.dtypes import FLOAT32, FLOATS, FP8, INT8
 from ..._model.scales import BLOCK_NAMES, BLOCKS, WHOLE, Scale
-from ..._model.strided import Shape, Strided, ceil_div
+from ..._model.strided import Shape, Strided
 
 
 class Options(NamedTuple):
@@ -81,8 +81,7 @@ def _as_matrices(shape: Shape) -> Shape:
 
 
 def block_counts(shape: Shape, block: Shape) -> Shape:
-    pairs = zip(shape[-2:], block, strict=True)
-    return tuple(1 if size == WHOLE else ceil_div(extent, size) for extent, size in pairs)
+    return tuple(map(scales.block_count, shape[-2:], block))
 
 
 def new_scale_layout(x: Shape, block: Shape | None, strided: bool = True) -> tuple[Shape, Shape]:
