@@ -26,7 +26,7 @@ REFUSALS = {
     "b stored (K, N)": ({"transpose_b": True}, ["matmul without transpose_b"]),
     "batches": ({"a": ones(2, 4, 64), "b": ones(3, 64, 6)}, ["(2,", "(3,"]),
     "a scale over no rows": (
-        {"a": ones(0, 64), "scale_a": ones(3, 3)},
+        {"a": ones(0, 64), "scale_a": ones(3, 3), "out": poisoned((0, 6), "fp16")},
         ["These would fit: (0, 1), (0, 2), (0, 4), (0, 64), (1, 1), (1, 2)"],
     ),
     "no axes": ({"a": ones()}, ["a "]),

@@ -80,12 +80,12 @@ def _setting(name: str, options: argparse.Namespace) -> dict[str, str]:
     """What a reader needs to repeat a script's run."""
     flags = ["--compile"] * options.compile + ["--quick"] * options.quick
     flags += ["--only", options.only.pattern] * bool(options.only.pattern)
-    installed = {x.name.replace("_", "-"): x.version for x in metadata.distributions()}
+    installed = {x: next(iter(metadata.distributions(name=x)), None) for x in PACKAGES}
     versions = {
         "cuBLASLt": lt.info()["cublas_version"],
         "NVRTC": ".".join(map(str, nvrtc.nvrtcVersion()[1:])),
         "Python": platform.python_version(),
-        **{package: installed[package] for package in PACKAGES if package in installed},
+        **{package: found.version for package, found in installed.items() if found},
     }
     return {
         "command": f"`python benchmarks/run.py {shlex.join([name, *flags])}`",
