@@ -1,8 +1,10 @@
 """For each scenario named on a line of input, forks a process to run it, and prints its exit code.
 
-Importing ml_dtypes takes longer than most scenarios do. The children load the rest themselves.
+Imports take longer than most scenarios do, so other packages are imported once. The children load
+the library and the stand-in themselves.
 """
 
+import gc
 import importlib
 import os
 import runpy
@@ -12,6 +14,15 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 SECONDS = 300
+IMPORTS = (
+    "concurrent.futures.thread",
+    "cuda.bindings.driver",
+    "cuda.pathfinder",
+    "importlib.metadata",
+    "ml_dtypes",
+    "numpy.random",
+    "unittest",
+)
 
 
 def threads():
@@ -19,7 +30,9 @@ def threads():
 
 
 at_start = threads()
-importlib.import_module("ml_dtypes")
+for name in IMPORTS:
+    importlib.import_module(name)
+gc.freeze()  # or each child would walk, and so copy, all of their objects
 assert threads() == at_start, "ThreadSanitizer checks nothing in the child of a threaded process"
 
 for line in sys.stdin:

@@ -45,17 +45,14 @@ def missing_tools():
     return missing
 
 
-def build(sanitizer=None):
-    """Brings the build up to date, and returns the environment in which Python uses it."""
+def build_target(target, sanitizer=None):
     directory = BUILD / (sanitizer or "plain")
     directory.mkdir(parents=True, exist_ok=True)
     configure = ["-S", HERE, "-B", directory, "-G", "Ninja", "-DCMAKE_CXX_COMPILER=g++"]
     configure += ["-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS_DEBUG=-g1"]
     configure += [f"-DSANITIZER={sanitizer or ''}", f"-DPython_EXECUTABLE={sys.executable}"]
-    # Without a sanitizer, the installed extension serves.
-    targets = ["--target", "all" if sanitizer else "cublasLt"]
     with FileLock(directory / "lock"):
-        for arguments in (configure, ["--build", directory, *targets]):
+        for arguments in (configure, ["--build", directory, "--target", target]):
             done = subprocess.run(
                 ["cmake", *arguments],
                 env={**os.environ, "PATH": PATH},
@@ -64,8 +61,17 @@ def build(sanitizer=None):
             )
             if done.returncode != 0:
                 raise RuntimeError(f"The stand-in does not build:\n{done.stdout}{done.stderr}")
-    environment = {**os.environ, "STANDIN_BUILD": str(directory), "OPENBLAS_NUM_THREADS": "1"}
+    return str(directory)
+
+
+def build(sanitizer=None):
+    """Brings the build up to date, and returns the environment in which Python uses it."""
+    # The stand-in itself is never instrumented, so one build of it serves all.
+    libraries = build_target("cublasLt")
+    environment = {**os.environ, "STANDIN_BUILD": libraries, "OPENBLAS_NUM_THREADS": "1"}
+    # Without a sanitizer, the installed extension serves.
     if sanitizer:
+        environment["STANDIN_SANITIZED"] = build_target("_native", sanitizer)
         # Python is not C++, and the sanitizers must find libstdc++'s throw when they start.
         preloaded = (RUNTIMES[sanitizer], "libstdc++.so")
         environment["LD_PRELOAD"] = " ".join(map(compiler_file, preloaded))

@@ -155,7 +155,8 @@ class Array:
 
 
 if __name__ == "__main__":
-    for path in BUILD.glob("extension/_native.*.so"):
+    if sanitized := os.environ.get("STANDIN_SANITIZED"):
+        (path,) = Path(sanitized).glob("extension/_native.*.so")
         spec = importlib.util.spec_from_file_location("cublaslt_py._native", path)
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
