@@ -31,8 +31,15 @@ list(TRANSFORM lines REPLACE "^ +([A-Za-z0-9_]+) .*" "LT_ADD(\\1)")
 list(JOIN lines "\n" enumerators)
 file(CONFIGURE OUTPUT generated/algorithm_enumerators.inc CONTENT "${enumerators}\n")
 
-file(GLOB sources CONFIGURE_DEPENDS native/core/*.cpp native/python/*.cpp)
-pybind11_add_module(_native ${sources})
+pybind11_add_module(_native)
+# Each folder as one file, so that pybind11 is compiled once. Together, their private names clash.
+option(CUBLASLT_PY_UNITY "Compile each folder of native/ as one file" ON)
+set_target_properties(_native PROPERTIES UNITY_BUILD ${CUBLASLT_PY_UNITY} UNITY_BUILD_MODE GROUP)
+foreach(folder core python)
+  file(GLOB sources CONFIGURE_DEPENDS native/${folder}/*.cpp)
+  target_sources(_native PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 target_include_directories(_native PRIVATE native)
 target_include_directories(_native SYSTEM PRIVATE ${cublas_include} ${runtime_include}
   ${nvcc_include} ${cccl_include} ${dlpack_include} "${CMAKE_CURRENT_BINARY_DIR}/generated")

@@ -9,9 +9,9 @@ namespace {
 
 // The driver refuses to give a capturing stream's id.
 StreamId id_in_capture(CUstream stream) {
-  thread_local char this_thread;
+  thread_local char thread_marker;
   const void* unique =
-      stream == CU_STREAM_PER_THREAD ? static_cast<const void*>(&this_thread) : stream;
+      stream == CU_STREAM_PER_THREAD ? static_cast<const void*>(&thread_marker) : stream;
   return reinterpret_cast<StreamId>(unique);
 }
 

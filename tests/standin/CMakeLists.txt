@@ -4,12 +4,6 @@ project(standin LANGUAGES CXX)
 
 add_subdirectory(../.. extension)
 if(SANITIZER)
-  # Each folder as one file, so that pybind11 is compiled once. Together, their private names clash.
-  set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  foreach(folder core python)
-    file(GLOB sources ../../native/${folder}/*.cpp)
-    set_source_files_properties(${sources} TARGET_DIRECTORY _native PROPERTIES UNITY_GROUP ${folder})
-  endforeach()
   target_compile_options(_native PRIVATE -fsanitize=${SANITIZER} -D_GLIBCXX_ASSERTIONS)
   target_link_options(_native PRIVATE -fsanitize=${SANITIZER})
 endif()
