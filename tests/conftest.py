@@ -5,6 +5,7 @@ Being in tests/, this file also puts that directory on sys.path, so any test can
 
 import ctypes
 import functools
+import gc
 import os
 import runpy
 from pathlib import Path
@@ -53,6 +54,12 @@ def pytest_configure(config):
     if card := config.getoption("--as-card"):
         cards = Path(__file__).parents[1] / "benchmarks" / "harness" / "cards.py"
         runpy.run_path(str(cards))["pretend"](card)
+
+
+def pytest_collection_finish():
+    # Or each full collection would walk the million objects that the frameworks' imports made.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -73,12 +73,15 @@ CALLS = {
 }
 
 
+def default_kernels(card, operation, problem):
+    launches = planned(operation, problem, CARDS[card], every_route=False)[1]
+    return {launch.kernel for launch in launches}
+
+
 @pytest.mark.parametrize(("card", "example"), [("hopper", 1), ("hopper", 24), ("ada", 3)])
 @pytest.mark.parametrize("call", CALLS)
 def test_the_sizes_that_warm_up_tries_meet_every_kernel(card, example, call):
-    def kernels(operation, problem):
-        return {launch.kernel for launch in planned(operation, problem, CARDS[card])[1]}
-
+    kernels = functools.partial(default_kernels, card)
     operation, problem = CALLS[call](example)
     met = set().union(*(kernels(operation, x) for x in (problem, *operation.resized(problem))))
     draws = random.Random(0)
@@ -110,9 +113,7 @@ def test_those_that_it_tries_for_a_convolution_do_too(card, example, pixels, cha
         given = Arguments(0, {x.slot: x for x in arrays})
         return CONV.describe(CONV.options(padding="same"), given)
 
-    def kernels(problem):
-        return {launch.kernel for launch in planned(CONV, problem, CARDS[card])[1]}
-
+    kernels = functools.partial(default_kernels, card, CONV)
     met = set().union(*map(kernels, CONV.resized(problem(example))))
     for images in (*range(1, 70), *random.Random(0).sample(range(70, 1500), 40)):
         assert kernels(problem(images)) <= met, images

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -143,14 +144,17 @@ class Gpu(Backend):
         return results[0].numpy(), options["scale"] if "scale" in options else results[1].numpy()
 
 
-def planned(operation, problem, card, provider=None, last_resort=False):
+def planned(operation, problem, card, provider=None, last_resort=False, every_route=True):
     """The steps on a card that is only described, and the launches of our own kernels among them.
 
     `provider` is used where it can be. Its `last_resort` is for when no algorithm turns up.
+    The routes after the chosen one are planned only to see that they can be, which takes longest.
     """
     recipe, table_for = operation.outline(problem), None
     if any(isinstance(step, Multiply) for step in recipe.steps):
-        found = list(candidates(recipe, card, provider)) or list(candidates(recipe, card))
+        count = None if every_route or last_resort else 1
+        found = list(islice(candidates(recipe, card, provider), count))
+        found = found or list(islice(candidates(recipe, card), count))
         recipe, table_for = found[-1 if last_resort else 0]
     own = [step for step in recipe.steps if step.kind != "gemm"]
     tables = {step: table_for(step) for step in own if isinstance(step, ProviderStep)}
