@@ -5,10 +5,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support.models import save_tiny_llama
 from support.processes import run_python, run_with_siblings
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^(<!-- gpu -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def script(page, with_gpu):
@@ -32,6 +34,8 @@ def runs():
 def run_page(code):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "page.py").write_text(code, encoding="utf-8")
+        if MODEL in code:
+            save_tiny_llama(Path(folder, MODEL))  # a folder of that name comes before the hub
         return run_python("page.py", cwd=folder)
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.models import save_tiny_llama
 
 import cublaslt_py as lt
 from cublaslt_py._runtime import has_gpu
@@ -108,29 +109,6 @@ def test_a_vision_transformer_keeps_its_embeddings(run, tmp_path):
     assert f"on {device}" in output
 
 
-@pytest.fixture
-def tiny_llama(tmp_path):
-    """A folder with random weights, and a tokenizer whose words are w0 to w63."""
-    torch = pytest.importorskip("torch")
-    transformers = pytest.importorskip("transformers")
-    tokenizers = pytest.importorskip("tokenizers")
-    pytest.importorskip("accelerate")
-    words = {f"w{index}": index for index in range(64)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
-    config = transformers.LlamaConfig(
-        vocab_size=len(words),
-        hidden_size=256,
-        intermediate_size=512,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
-    return tmp_path
-
-
 @pytest.mark.parametrize(
     ("weights", "flags", "share", "template"),
     [
@@ -140,10 +118,11 @@ def tiny_llama(tmp_path):
     ],
     ids=["int8", "int4 in a chat", "fp8 with activations"],
 )
-def test_generate_writes_as_much_in_less_memory(run, tiny_llama, weights, flags, share, template):
+def test_generate_writes_as_much_in_less_memory(run, tmp_path, weights, flags, share, template):
+    save_tiny_llama(tmp_path)
     if template:
-        (tiny_llama / "chat_template.jinja").write_text(template)
-    request = "--model", str(tiny_llama), "--prompt", "w5 w6 w7", "--tokens", "6"
+        (tmp_path / "chat_template.jinja").write_text(template)
+    request = "--model", str(tmp_path), "--prompt", "w5 w6 w7", "--tokens", "6"
     output = run("generate.py", *request, "--weights", weights, *flags)
     line = rf"(\w+): 6 tokens on {torch_device()}, \S+ a second, (\S+) MiB of weights.*"
     memory = dict(re.findall(rf"{line}\nw\d+(?: w\d+){{5}}\n", output))
