@@ -26,7 +26,7 @@ from harness.operands import (
     our_call,
     random_operand,
 )
-from harness.processes import in_threads
+from harness.processes import in_threads, workers
 from harness.report import Table, attempt
 from harness.runner import run, wanted
 from harness.timing import Call, capture, check
@@ -185,18 +185,25 @@ def thread_churn(shrink: int) -> None:
     )
 
 
+def megabytes_of_plans(shapes: Sequence[tuple[int, ...]]) -> float:
+    values = normal(256 * 256)
+
+    def multiply(share: Sequence[tuple[int, ...]], matmul: Callable[..., object]) -> None:
+        for m, n, k in share:
+            matmul(values.as_strided((m, k), (k, 1)), values.as_strided((k, n), (n, 1)))
+
+    multiply(shapes[::49], torch.mm)  # loads cuBLASLt's kernels
+    multiply(shapes[:1], lt.matmul)
+    before = Memory.now()
+    in_threads([partial(multiply, shapes[thread::4], lt.matmul) for thread in range(4)])
+    return before.growth().host * MIB / 1e6
+
+
 def distinct_shapes(shrink: int) -> None:
     sizes = range(8, 8 * 21, 8)
     shapes = list(itertools.product(range(1, 251), sizes, sizes))[::shrink]
-    values = normal(256 * 256)
-
-    def multiply(share: Sequence[tuple[int, ...]]) -> None:
-        for m, n, k in share:
-            lt.matmul(values.as_strided((m, k), (k, 1)), values.as_strided((k, n), (n, 1)))
-
-    before = Memory.now()
-    in_threads([partial(multiply, shapes[thread::4]) for thread in range(4)])
-    megabytes = before.growth().host * MIB / 1e6
+    with workers(1) as pool:  # plans that this process has cached would make room for these
+        megabytes = pool.submit(megabytes_of_plans, shapes).result()
     target = verdict("under 200 MB", megabytes < 200)
     TABLE.row(f"{len(shapes):,} distinct shapes", f"host {megabytes:+.0f} MB", target)
 

@@ -18,8 +18,8 @@ import cublaslt_py as lt
 from harness.memory import Memory
 from harness.report import attempt, failures, reporting
 
-# Scripts run in this order, because the later ones leave traces in the process: soak fills
-# the plan cache, the profiler in jit and routes slows launches, and tuning changes what calls run.
+# Scripts run in this order, because the later ones leave traces in the process: the profiler
+# in jit and routes slows launches, and tuning changes what calls run.
 SCRIPTS = (
     "host",
     "serving",
