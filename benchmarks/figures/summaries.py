@@ -113,7 +113,7 @@ def _dense() -> list[Summary]:
             0.99,
         ),
         Summary(
-            "int8 by int8 with scales, M = 512 and 4096",
+            "int8 by int8 with scales, 512x4096x4096 and 4096x14336x4096",
             faster,
             route("int8"),
             least=1.2,
