@@ -21,7 +21,7 @@ from harness.operands import (
 )
 from harness.report import Table, attempt
 from harness.runner import run, wanted
-from harness.timing import check, gpu_times
+from harness.timing import contest, gpu_times
 
 BATCH_SIZES = (1, 4, 8, 16)
 
@@ -73,13 +73,9 @@ def beside_compiled() -> None:
         for m in (min(BATCH_SIZES), max(BATCH_SIZES)):
             with attempt(f"{label}, M = {m}"):
                 x = layer.activations(m)
-                calls, peers = (
-                    layer.ours(x),
-                    (layer.peer(x), layer.peer(x, compiled(torch_product))),
-                )
-                check(calls[0](), peers[1][0]())
-                ours, *theirs = gpu_times(calls, *peers)
-                times = dict(zip(("`torch.mm`", "`torch.compile`"), theirs, strict=True))
+                eager, fused = layer.peer(x), layer.peer(x, compiled(torch_product))
+                peers = {"`torch.mm`": eager, "`torch.compile`": fused}
+                ours, times = contest(layer.ours(x), peers)
                 table.compare(label, size=m, ours=ours, peers=times)
 
 

@@ -29,7 +29,7 @@ from harness.operands import (
 )
 from harness.report import Table, attempt, speedup
 from harness.runner import run, wanted
-from harness.timing import Call, capture, check, duel, gpu_times, kernel_time
+from harness.timing import Call, capture, check, contest, duel, gpu_times, kernel_time
 
 
 class Case(NamedTuple):
@@ -76,17 +76,10 @@ def speed(options: Namespace) -> None:
         with attempt(label):
             layer = Layer(n, k, case.form)
             x = layer.activations(m)
-            calls, others = (
-                layer.ours(x, epilogue=case.epilogue),
-                peers(case, layer, x, options.compile),
-            )
-            for peer in others.values():
-                check(calls[0](), peer[0]())
-            ours, *theirs = gpu_times(calls, *others.values())
-            times = dict(zip(others, theirs, strict=True))
-            table.compare(
-                case.name, shape, ours=ours, peers=times, notes={"steps": steps_of(calls[0])}
-            )
+            calls = layer.ours(x, epilogue=case.epilogue)
+            ours, times = contest(calls, peers(case, layer, x, options.compile))
+            notes = {"steps": steps_of(calls[0])}
+            table.compare(case.name, shape, ours=ours, peers=times, notes=notes)
 
 
 def invariance_cost() -> None:

@@ -135,6 +135,16 @@ def duel(ours: Sequence[Call], peer: Sequence[Call]) -> list[Time]:
     return gpu_times(ours, peer)
 
 
+def contest(
+    ours: Sequence[Call], peers: Mapping[str, Sequence[Call]]
+) -> tuple[Time, dict[str, Time]]:
+    """A duel with several peers, whose times come by name."""
+    for peer in peers.values():
+        check(ours[0](), peer[0]())
+    mine, *theirs = gpu_times(ours, *peers.values())
+    return mine, dict(zip(peers, theirs, strict=True))
+
+
 def kernel_time(call: Call, name: str | None = None) -> float:
     """The mean GPU time of a call's kernels with this name, or else of all its GPU work."""
     call()
