@@ -83,17 +83,19 @@ def _dense() -> list[Summary]:
     faster, few, scaled = f"{COMPILED}, or eager if faster", "M = 1 to 16", "`torch._scaled_mm`"
     return [
         Summary("bf16, M = 1 and 16", faster, Cells("decode", "Beside"), prominence=README),
-        Summary(f"bf16, {few}", "`torch.mm`", decode("bf16"), least=0.97, prominence=HEADLINE),
+        Summary(f"bf16, {few}", "`torch.mm`", decode("bf16"), 1.15, LEVEL, HEADLINE),
         *(
-            Summary(f"bf16 by {x}, {few}", BF16, decode(f"bf16 by {x}"))
-            for x in ("int8", "FP8", "NVFP4", "MXFP4")
+            Summary(f"bf16 by {x}, {few}", BF16, decode(f"bf16 by {x}"), target)
+            for x, target in {"int8": 1.7, "FP8": 1.7, "NVFP4": 2.2, "MXFP4": 2.2}.items()
         ),
-        Summary(f"FP8, row and column scales, {few}", scaled, decode("FP8, row and column scales")),
+        Summary(
+            f"FP8, row and column scales, {few}", scaled, decode("FP8, row and column scales"), 1.4
+        ),
         Summary(
             f"bf16 on other layers, {few}",
             "`torch.mm`",
             Cells("decode", "Other", "bf16"),
-            least=0.97,
+            least=LEVEL,
         ),
         Summary(f"FP8 on other layers, {few}", scaled, Cells("decode", "Other", "FP8")),
         Summary(
@@ -131,6 +133,17 @@ def _dense() -> list[Summary]:
         ),
         Summary(
             "bf16 SwiGLU, 4096x14336x4096", faster, route("bf16 SwiGLU"), LEVEL, prominence=HEADLINE
+        ),
+        *(
+            Summary(case, "eager torch", route(case)._replace(peer="eager"), least=target)
+            for case, target in {
+                "bf16, odd N": 3,
+                "bf16, odd K": 3,
+                "int8, row and column scales": 2.2,
+                "bf16 SwiGLU": 1.15,
+                "FP8, row and column scales, 32x4096x4096": 1.15,
+                "FP8, row and column scales, 4096x4096x4096": LEVEL,
+            }.items()
         ),
         Summary("Untuned", "`torch.mm`", Cells("tuning", case=".*, untuned")),
         Summary("Tuned", "`torch.mm`", Cells("tuning", case=".*, tuned"), 1.05, LEVEL),
@@ -238,7 +251,7 @@ def _host() -> list[Summary]:
     def warm(case: str) -> Cells:
         return Cells("host", "A warm call, N", case)
 
-    bare, through = "bare `cublasLtMatmul`", "A small call through cuBLASLt, with `out=`"
+    bare = "bare `cublasLtMatmul`"
     return [
         Summary(
             "Host time of a small call with bias and GELU, in either layout",
@@ -246,8 +259,17 @@ def _host() -> list[Summary]:
             warm(".*allocating, `torch"),
             prominence=README,
         ),
-        Summary(through, bare, warm(r".*K, N\), `out=`, bare"), 1 / 1.2),
-        Summary(through, ADDMM, warm(r".*K, N\), `out=`, `torch"), 1.5),
+        *(
+            Summary(f"A small call, {label}", peer, warm(case), least=target)
+            for label, peer, case, target in (
+                ("64 rows, `out=`", bare, "64, .*`out=`, bare", 1 / 1.2),
+                ("64 rows, `out=`", ADDMM, "64, .*`out=`, `torch", 1.5),
+                ("4 rows, `out=`", bare, "4, .*`out=`, bare", 1),
+                ("4 rows, `out=`", ADDMM, "4, .*`out=`, `torch", 2.5),
+                ("allocating", ADDMM, ".*allocating, `torch", 1.35),
+                ("CuPy arrays", "`cupy.matmul`", ".*CuPy", 1.3),
+            )
+        ),
         Summary("A small call with JAX arrays", "`jax.jit`", warm(".*JAX arrays,"), 0.7),
         Summary(
             "A small call of the tile kernel",

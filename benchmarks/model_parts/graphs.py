@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 import cublaslt_py.torch as ltt
+from figures.tables import verdict
 from harness.memory import MIB, Memory
 from harness.operands import normal
 from harness.report import Table, attempt
@@ -35,6 +36,7 @@ class Recipe(NamedTuple):
     weights: str | None
     activations: str | None
     tolerance: float  # rounding errors add up over random layers, so this catches only a fault
+    memory_target: float | None = None
 
     def __str__(self) -> str:
         return (self.weights or "bf16") + " with activations" * bool(self.activations)
@@ -46,7 +48,7 @@ LLAMA_RECIPES = (
     Recipe("fp8", "fp8", 0.4),
     Recipe("int8", None, 0.15),
     Recipe("int8", "int8", 0.25),
-    Recipe("int4", None, 0.8),
+    Recipe("int4", None, 0.8, memory_target=0.3),
 )
 QWEN_RECIPES = (
     Recipe(None, None, 0.05),
@@ -108,8 +110,11 @@ def sweep(
                     table = Table(f"{title}{', with a mask' * masked}, by batch", "recipe")
                     table.compare(recipe, size=step.label, ours=ours, peers={"bf16 torch": peer})
         ours, peer = (architectures.size(each.layers) / MIB for each in (model, original))
-        table = Table(f"Memory of {title}", "recipe", "MiB", "share of bf16's", "`warm_up`, s")
-        table.row(recipe, round(ours), f"{ours / peer:.3f}", seconds)
+        limit = recipe.memory_target
+        met = verdict(f"under {limit}", ours / peer < limit) if limit else ""
+        columns = "recipe", "MiB", "share of bf16's", "target", "`warm_up`, s"
+        table = Table(f"Memory of {title}", *columns)
+        table.row(recipe, round(ours), f"{ours / peer:.3f}", met, seconds)
 
     for recipe in recipes:
         Memory.after_release()

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import cublaslt_py as lt
 import cublaslt_py.torch as ltt
+from figures.tables import verdict
 from harness.operands import normal
 from harness.report import Table, Time, attempt
 from harness.timing import Call, check, host_times, looped
@@ -45,7 +46,7 @@ def minilm(source: str) -> None:
     original = transformers.AutoModel.from_pretrained(source).to("cuda", torch.float16).eval()
     title = "MiniLM, eager, from one sentence to its vector"
     before = partial(embed, tokenizer, original)
-    for weights in (None, "int8"):
+    for weights, target in ((None, 0.9999), ("int8", 0.999)):
         label = weights or "float16"
         with attempt(label):
             after = partial(embed, tokenizer, ltt.convert(copy.deepcopy(original), weights))
@@ -53,7 +54,8 @@ def minilm(source: str) -> None:
                 cosines = [functional.cosine_similarity(after(s), before(s), 0) for s in SENTENCES]
                 cosine = float(torch.stack(cosines).min())
                 calls = partial(after, SENTENCES[0]), partial(before, SENTENCES[0])
-                host_duel(title, label, *calls, cosine=f"at least {cosine:.5f}")
+                similar = verdict(f"{cosine:.6f} for {target}", cosine >= target)
+                host_duel(title, label, *calls, cosine=similar)
 
 
 def random_tokens(model: nn.Module) -> Tensor:
