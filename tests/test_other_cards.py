@@ -19,6 +19,8 @@ def gemms(backend):
     [
         ("ampere", "bf16", "e4m3", 1, "decode"),
         ("ampere", "fp16", "int4", 48, "decode"),
+        ("ampere", "fp16", "int4", 49, "cublaslt"),
+        ("ampere", "bf16", "e4m3", 64, "decode"),
         ("ampere", "bf16", "int8", 200, "cublaslt"),
         ("ampere", "bf16", "bf16", 1, "cublaslt"),
         ("ampere", "e4m3", "e4m3", 32, "decode"),

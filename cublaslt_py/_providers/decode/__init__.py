@@ -56,7 +56,8 @@ def _beats_cublaslt(problem: Problem, card: Card) -> bool:
     if problem.b.dtype.bits > 8:
         return False
     copied = problem.a.dtype in HALVES or not card.has_fp8 or any(problem.block_scales)
-    return problem.m <= (48 if copied else 8)
+    most_if_copied = 64 if problem.b.dtype.bits == 8 else 48
+    return problem.m <= (most_if_copied if copied else 8)
 
 
 def _beats_tiles(problem: Problem, card: Card) -> bool:
