@@ -58,7 +58,7 @@ class Signature {
 
 class PlanCache {
  public:
-  static constexpr std::size_t capacity = 49152;  // six weights at 8192 sizes each, in under 200 MB
+  static constexpr std::size_t capacity = 49152;  // six weights at 8192 sizes; a plan takes 3.4 KB
 
   // A number for a tuple of options.
   std::int64_t intern(py::handle options);
