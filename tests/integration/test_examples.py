@@ -209,7 +209,8 @@ def test_concurrent_requests_each_get_their_own_answer(server):
     stats = json.loads(server.request("GET", "/stats")[1])
     assert stats["device"] == torch_device()
     if stats["device"] == "cuda":
-        assert 1 < stats["entries"] <= THREADS + 1
+        assert stats["plan_hits"] > len(together)
+        assert stats["entries"] <= THREADS + 1  # a thread that runs only our kernels takes none
 
 
 @pytest.mark.gpu
