@@ -117,5 +117,8 @@ def losses(entries: Sequence[Entry]) -> list[list[str]]:
         for peer, ratio in entry.ratios.items():
             if ratio < LOSS:
                 where = "" if entry.size is None else f" at {entry.size}"
-                found.setdefault((entry.table, entry.case, peer), []).append(_ratio(ratio) + where)
+                labels = dict(entry.labels)
+                name = labels.pop("peer", peer)  # a table with a row for each peer names it there
+                key = entry.table, ", ".join(labels.values()), name
+                found.setdefault(key, []).append(_ratio(ratio) + where)
     return [[*key, ", ".join(cells)] for key, cells in found.items()]
