@@ -61,6 +61,12 @@ def _quantized() -> list[Summary]:
         Summary(blocks, "DeepGEMM", Cells("quantized", peer="DeepGEMM"), prominence=README),
         Summary(blocks, BF16, Cells("quantized", "Block", peer=BF16), 1.7),
         Summary(
+            "Every cell of quantized weights from 256 rows",
+            BF16,
+            Cells("quantized", "", WEIGHT_ONLY, range(256, 4097), BF16),
+            prominence=HEADLINE,
+        ),
+        Summary(
             "Every cell of quantized weights",
             BF16,
             Cells("quantized", "", WEIGHT_ONLY, peer=BF16),
@@ -164,7 +170,7 @@ def _experts() -> list[Summary]:
                 label, peer, cells, 1, prominence=README if name in ("bf16", "int4") else HEADLINE
             ),
             Summary(label, f"{peer}, its sort not timed", experts(name, ".*not timed")),
-            Summary(label, recorded, experts(name, recorded), target, 0.85),
+            Summary(label, recorded, experts(name, recorded), target, 0.85, HEADLINE),
             Summary(
                 f"A layer of {name} experts, 16,384 tokens", peer, cells._replace(table="Long")
             ),
@@ -185,9 +191,12 @@ def _convolutions() -> list[Summary]:
             "cuDNN",
             layers("ViT|CLIP"),
             least=5,
-            prominence=HEADLINE,
+            prominence=README,
         ),
-        Summary("The other nine", "cuDNN", layers("(?!ViT|CLIP)"), prominence=HEADLINE),
+        Summary("The other nine", "cuDNN", layers("(?!ViT|CLIP)"), prominence=README),
+        Summary(
+            "Sixteen further convolutions", "cuDNN", Cells("conv", "Further"), prominence=HEADLINE
+        ),
         Summary("Whisper's", "cuDNN", layers("Whisper"), 2),
         Summary(
             "The eleven, contiguous and with no activation", "cuDNN", Cells("conv", "Contiguous")
@@ -195,8 +204,8 @@ def _convolutions() -> list[Summary]:
     ]
 
 
-def model(name: str, recipe: str) -> Cells:
-    return Cells("models", rf"\d layers of {name}, by", f"{recipe}$")
+def model(name: str, recipe: str, attention: str = "") -> Cells:
+    return Cells("models", rf"\d layers of {name}{attention}, by", f"{recipe}$")
 
 
 def _models() -> list[Summary]:
@@ -204,9 +213,14 @@ def _models() -> list[Summary]:
     dense, mixture = "Llama-3-8B", "Qwen3-30B-A3B"
     found = []
     for name in (dense, mixture):
-        for recipe, prominence in {"fp8 with activations": README, "int4": HEADLINE}.items():
-            label = f"{name}'s layers, {recipe.replace('fp8', 'FP8')}, batch 1 to 256 and prefill"
-            found.append(Summary(label, peer, model(name, recipe), prominence=prominence))
+        for title, recipe, attention, prominence in (
+            ("FP8 weights and activations", "fp8 with activations", "", README),
+            ("FP8 weights and activations", "fp8 with activations", ", with a mask", HEADLINE),
+            ("int4 weights", "int4", "", HEADLINE),
+        ):
+            label = f"{name}'s layers, {title}, batch 1 to 256 and prefill{attention}"
+            cells = model(name, recipe, attention)
+            found.append(Summary(label, peer, cells, prominence=prominence))
     for name, recipe, targets in (
         (dense, "fp8", {1: 1.45, 32: 1.2, 128: 1.03, prefill: 0.97}),
         (dense, "fp8 with activations", {1: 1.45, 32: 1.2, 128: 1.1, prefill: 1.25}),

@@ -81,7 +81,7 @@ def _figures(summary: Summary, ratios: Sequence[float]) -> list[str]:
 def _targets(summary: Summary, ratios: Sequence[float]) -> str:
     figures = ("mean", geometric_mean(ratios), summary.mean), ("least", min(ratios), summary.least)
     return "; ".join(
-        verdict(f"{name} {figure:.3f}x for {target:.3g}x", figure >= target)
+        verdict(f"{name} {figure:.3f}x, target {target:.3g}x", figure >= target)
         for name, figure, target in figures
         if target
     )
